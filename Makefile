@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet -c constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+
+.PHONY: demo test quick lint
+
+demo: .venv/demo-installed
+	$(BIN)/trainpool run pipelines/digits.py -c config/local.yaml
+	$(BIN)/trainpool compile pipelines/digits.py -c config/vertex.yaml -o build/digits-vertex.yaml
+
+test: .venv/dev-installed
+	$(PYTEST)
+
+quick: .venv/dev-installed
+	$(PYTEST) -m "not slow"
+
+# mypy cannot follow an editable install to the folders that setup.cfg maps into the package.
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed && cp -r src/trainpool build/typed/
+	cp -r components pipelines build/typed/trainpool/
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p trainpool
+
+# torch goes first, or a package that depends on it would choose the version.
+.venv/demo-installed: setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) -e ".[torch,vertex]"
+	touch $@
+
+.venv/dev-installed: .venv/demo-installed
+	$(INSTALL) -e ".[torch,vertex,dev]"
+	touch $@

@@ -1,0 +1,6 @@
+"""Reusable KFP components. Each works under stock KFP, and scales by `distributed_training`."""
+
+from trainpool.components.custom import training_component
+from trainpool.components.digits import evaluate_digits, load_digits, train_digits
+
+__all__ = ["evaluate_digits", "load_digits", "train_digits", "training_component"]

@@ -1,0 +1,62 @@
+"""Spread a model over the ranks with DDP or FSDP2, and gather it again."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from .group import Group
+from .recipe import BadInput
+
+
+def spread(model: Any, strategy: str, group: Group) -> Any:
+    if strategy == "ddp":
+        return DistributedDataParallel(model.to(group.device), gradient_as_bucket_view=True)
+    try:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:
+        raise BadInput(f"strategy: fsdp needs torch 2.6, not {torch.__version__}.") from None
+    mesh = init_device_mesh(group.device.type, (group.size,))
+    # One block's weights are gathered at a time; that is what saves the memory.
+    for block in _blocks(model):
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def _blocks(module: Any) -> list[Any]:
+    stack = isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential))
+    found = []
+    for child in module.children():
+        is_layer = stack and not isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict))
+        found += [child] if is_layer and any(child.children()) else _blocks(child)
+    return found
+
+
+def holding_gradients(model: Any, hold: bool) -> contextlib.AbstractContextManager[Any]:
+    """While gradients accumulate, DDP need not exchange them. FSDP does, to keep them sharded."""
+    return model.no_sync() if hold and hasattr(model, "no_sync") else contextlib.nullcontext()
+
+
+def autocast_type(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision == "auto":
+        native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if native else None
+    return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def full_state(model: Any, group: Group, trained_only: bool = False) -> dict[str, torch.Tensor]:
+    """Every rank must call this. Rank 0 gets an ordinary state dict on the CPU."""
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    trained = {name for name, parameter in module.named_parameters() if parameter.requires_grad}
+    state = {}
+    for name, value in module.state_dict().items():
+        if not trained_only or name in trained:
+            whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+            if group.rank == 0:
+                # Copies, because safetensors refuses tied weights that share memory.
+                state[name] = whole.detach().to("cpu", copy=True).contiguous()
+    return state

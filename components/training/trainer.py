@@ -1,0 +1,200 @@
+"""The training loop that every bundled component uses."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import batches, parallel
+from .batches import Piece, Rows
+from .group import Group
+from .recipe import BadInput, Recipe
+
+_SAVE_EVERY_S = 600.0
+_CURVE_POINTS = 200
+_LOG_LINES = 5
+_LOG_EVERY_S = 30.0
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[..., Any],
+        recipe: Recipe,
+        group: Group,
+        optimizer: Callable[..., Any] = torch.optim.AdamW,
+    ) -> None:
+        self.model = parallel.spread(model, recipe.strategy, group)
+        # The mean training loss over stretches of steps, as (step, loss).
+        self.curve: list[Any] = []
+        self._loss, self._recipe, self._group = loss, recipe, group
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._optimizer = optimizer(trained, recipe.learning_rate)
+        self._rates = [settings["lr"] for settings in self._optimizer.param_groups]
+        self._dtype = parallel.autocast_type(recipe.precision, group.device)
+        self._scaler = torch.GradScaler(group.device.type, enabled=self._dtype == torch.float16)
+        self._preempted = False
+
+    def fit(self, rows: Rows) -> int:
+        """Train to the last step, from the newest checkpoint if there is one. Returns the steps."""
+        recipe, group = self._recipe, self._group
+        steps, checkpoints = recipe.steps(len(rows)), self._checkpoints()
+        start = self._resume(checkpoints)
+        order = batches.shuffled(len(rows), recipe, start, steps)
+        pieces = batches.load(rows, order, recipe, group)
+        handler = signal.signal(signal.SIGTERM, self._on_sigterm) if checkpoints else None
+        votes, log = _Votes(group), _Log(group, steps, self.curve)
+        self.model.train()
+        for step in range(start + 1, steps + 1):
+            log.add(step, self._step(step, steps, pieces))
+            if not checkpoints:
+                continue
+            preempted, overdue = votes.exchange(self._preempted)
+            every = recipe.checkpoint_every_steps
+            if preempted or (step < steps and (step % every == 0 if every else overdue)):
+                progress = {"step": step, "curve": self.curve, "scaler": self._scaler.state_dict()}
+                checkpoints.save(step, progress)
+            if preempted:
+                checkpoints.wait()
+                group.say(f"stopped by SIGTERM; saved step {step}")
+                sys.exit(128 + signal.SIGTERM)
+        if checkpoints:
+            votes.close()
+            checkpoints.wait()
+            signal.signal(signal.SIGTERM, handler)
+        return steps
+
+    @torch.no_grad()
+    def evaluate(self, rows: Rows) -> dict[str, float]:
+        """The mean of each value that the loss function gives, with every row counted once."""
+        self.model.eval()
+        sums: dict[str, float] = {}
+        order = batches.in_order(len(rows), self._recipe)
+        for piece, batch in batches.load(rows, order, self._recipe, self._group):
+            for name, value in self._forward(batch).items():
+                sums[name] = sums.get(name, 0.0) + (piece.weight and float(value) * piece.weight)
+        totals = torch.tensor([sums[name] for name in sorted(sums)], dtype=torch.float64)
+        dist.all_reduce(totals, group=self._group.control)
+        means = dict(zip(sorted(sums), (totals / rows.weigh(range(len(rows)))).tolist()))
+        _require_finite(means["loss"], "on the evaluation rows")
+        return means
+
+    def _step(self, step: int, steps: int, pieces: Iterator[tuple[Piece, Any]]) -> torch.Tensor:
+        """Returns this rank's share of the step's mean loss."""
+        recipe, group = self._recipe, self._group
+        # Dropout then repeats after a resume, with no generator state to save.
+        _seed(hash((recipe.seed, step, group.rank)) % 2**32, group.device)
+        for settings, rate in zip(self._optimizer.param_groups, self._rates):
+            settings["lr"] = rate * recipe.rate_factor(step - 1, steps)
+        share = torch.zeros((), device=group.device)
+        for piece, batch in pieces:
+            with parallel.holding_gradients(self.model, not piece.last):
+                loss = self._forward(batch)["loss"] * (piece.weight / piece.total)
+                # Gradients are averaged over ranks, and the shares must be summed.
+                self._scaler.scale(loss * group.size).backward()
+            share += loss.detach()
+            if piece.last:
+                break
+        if recipe.max_grad_norm:
+            self._scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.max_grad_norm)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return share
+
+    def _forward(self, batch: Any) -> Mapping[str, Any]:
+        with torch.autocast(self._group.device.type, self._dtype, enabled=bool(self._dtype)):
+            result = self._loss(self.model, batch)
+        values = result if isinstance(result, Mapping) else {"loss": result}
+        if not torch.is_tensor(values.get("loss")) or values["loss"].dim():
+            raise BadInput('loss: return one mean as a tensor, or a mapping with it under "loss".')
+        return values
+
+    def _checkpoints(self) -> Any:
+        folder = os.environ.get("TRAINPOOL_CHECKPOINT_DIR")
+        if not folder:
+            self._group.say("no place for checkpoints: after a restart, training starts over")
+            return None
+        from .checkpoints import Checkpoints
+
+        return Checkpoints(folder, self._group, self.model, self._optimizer)
+
+    def _resume(self, checkpoints: Any) -> int:
+        progress = checkpoints and checkpoints.resume()
+        if not progress:
+            return 0
+        self.curve[:] = progress["curve"]
+        self._scaler.load_state_dict(progress["scaler"])
+        self._group.say(f"resumed from step {progress['step']}")
+        return int(progress["step"])
+
+    def _on_sigterm(self, _number: int, _frame: object) -> None:
+        self._preempted = True
+
+
+class _Votes:
+    """Lets all ranks agree to save. The answer is read a step late, so that nobody waits."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._due_at = time.monotonic() + _SAVE_EVERY_S
+        self._flags = torch.zeros(2)
+        self._work: Any = None
+
+    def exchange(self, preempted: bool) -> tuple[bool, bool]:
+        self.close()
+        agreed = self._flags.tolist()
+        overdue = self._group.rank == 0 and time.monotonic() > self._due_at
+        if overdue:
+            self._due_at = time.monotonic() + _SAVE_EVERY_S
+        if not agreed[0]:
+            self._flags = torch.tensor([float(preempted), float(overdue)])
+            self._work = dist.all_reduce(self._flags, group=self._group.control, async_op=True)
+        return bool(agreed[0]), bool(agreed[1])
+
+    def close(self) -> None:
+        if self._work:
+            self._work.wait()
+
+
+class _Log:
+    def __init__(self, group: Group, steps: int, curve: list[Any]) -> None:
+        self._group, self._steps, self._curve = group, steps, curve
+        self._shares: list[torch.Tensor] = []
+        self._printed_step, self._printed_at = 0, time.monotonic()
+
+    def add(self, step: int, share: torch.Tensor) -> None:
+        self._shares.append(share)
+        # Reading a loss makes the CPU wait for the GPU, so it is done for stretches of steps.
+        if step % min(math.ceil(self._steps / _CURVE_POINTS), 50) and step < self._steps:
+            return
+        mean = torch.stack(self._shares).mean().cpu()
+        self._shares.clear()
+        dist.all_reduce(mean, group=self._group.control)
+        _require_finite(mean.item(), f"at step {step}")
+        self._curve.append((step, mean.item()))
+        far = step - self._printed_step >= self._steps / _LOG_LINES or step == self._steps
+        if far or time.monotonic() - self._printed_at > _LOG_EVERY_S:
+            self._printed_step, self._printed_at = step, time.monotonic()
+            self._group.say(f"step {step}/{self._steps}  loss {mean.item():.4f}")
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def _require_finite(loss: float, where: str) -> None:
+    if not math.isfinite(loss):
+        raise BadInput(f"the loss is {loss} {where}. Lower learning_rate, or check the data.")

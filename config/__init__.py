@@ -1,0 +1,1 @@
+"""The ready config files, one for each target."""

@@ -1,0 +1,47 @@
+"""Take a Kubeflow Pipelines training step from one machine to many with one config key."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainpool.api import compile, distribute, plan, run, submit, tag
+    from trainpool.config import Config, load_config
+    from trainpool.errors import InputError, RunFailed, TrainpoolError
+    from trainpool.results import Plan, RunResult, RunStatus
+    from trainpool.submission import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "InputError",
+    "Plan",
+    "Run",
+    "RunFailed",
+    "RunResult",
+    "RunStatus",
+    "TrainpoolError",
+    "compile",
+    "distribute",
+    "load_config",
+    "plan",
+    "run",
+    "submit",
+    "tag",
+]
+_HOMES = ("errors", "results", "config", "api")
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `trainpool launch` and the ranks' parents start without pydantic.
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"trainpool.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'trainpool' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from trainpool.cli import main
+
+main()

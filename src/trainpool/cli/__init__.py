@@ -1,0 +1,40 @@
+"""The `trainpool` command: arguments and display only.
+
+Each command imports what it needs when it runs, so that `--help` and `launch` start at once.
+"""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from trainpool import __version__
+from trainpool.cli import pipelines
+from trainpool.errors import TrainpoolError
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="\b\nExample:\n  trainpool init && trainpool run pipeline.py",
+)
+@click.version_option(__version__, prog_name="trainpool")
+def cli() -> None:
+    """Take a KFP training step from one machine to many with one config key."""
+
+
+for command in pipelines.COMMANDS:
+    cli.add_command(command)
+
+
+def main() -> None:
+    try:
+        sys.exit(cli.main(prog_name="trainpool", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except TrainpoolError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(130)

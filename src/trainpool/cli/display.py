@@ -1,0 +1,119 @@
+"""Show results to people. Text is never read as markup, and is plain when piped."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from trainpool.results import Artifact, Plan, Pool, RunResult, RunStatus, TaskPlan, shape
+
+_COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "yellow"}
+_DURATIONS = ("timeout", "grace_period", "max_wait_duration")
+
+
+def show(value: Plan | RunResult | RunStatus) -> None:
+    if isinstance(value, Plan):
+        lines = _plan(value)
+    else:
+        lines = _result(value) if isinstance(value, RunResult) else _status(value)
+    plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}
+    console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False, **plain)  # type: ignore[arg-type]
+    for line in lines:
+        console.print(line)
+
+
+def _columns(rows: Iterable[Sequence[str]], indent: str = "") -> list[Text]:
+    """Never wrapped or cut, so that a name or a path can be copied and searched for."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)) for row in rows)
+    return [Text(indent + line.rstrip()) for line in padded]
+
+
+def _plan(plan: Plan) -> Iterator[Text]:
+    yield Text(f"Target: {plan.target}", "bold")
+    if not plan.tasks:
+        yield Text("No task is selected: the pipeline is exactly what KFP compiles.")
+    else:
+        header = ("Task", "Runs as", "Replicas x processes", "Hardware", "GPUs")
+        table = _columns([header, *map(_task_row, plan.tasks)])
+        table[0].stylize("bold underline")
+        yield from [Text(), *table]
+    for task in plan.tasks:
+        yield from [Text(), Text(f"{task.path}: a {task.runs_as} ({task.reason})", "bold")]
+        yield from _columns(_origins(task), "  ")
+        yield from (Text(f"  note: {note}") for note in task.notes)
+        yield from (Text(f"  warning: {warning}", "yellow") for warning in task.warnings)
+    if plan.notes or plan.unchecked:
+        yield Text()
+    yield from (Text(f"warning: {note}", "yellow") for note in plan.notes)
+    yield from (Text(f"Cannot be checked offline: {item}", "dim") for item in plan.unchecked)
+
+
+def _task_row(task: TaskPlan) -> tuple[str, ...]:
+    hardware = " + ".join(dict.fromkeys(map(_hardware, task.pools)))
+    return (
+        task.path,
+        task.runs_as,
+        f"{shape(task.pools)} = {task.world_size}",
+        hardware,
+        str(task.gpus),
+    )
+
+
+def _hardware(pool: Pool) -> str:
+    gpus = pool.accelerator_count and f"{pool.accelerator_count} {pool.accelerator_type or 'GPU'}"
+    size = (
+        [pool.machine_type]
+        if pool.machine_type
+        else [pool.cpu and f"{pool.cpu:g} CPUs", pool.memory]
+    )
+    return ", ".join(str(part) for part in [*size, gpus] if part) or "any"
+
+
+def _origins(task: TaskPlan) -> Iterator[tuple[str, str, str]]:
+    pools = {f"{p.role}_pool.{key}": value for p in task.pools for key, value in vars(p).items()}
+    known = {"replicas": 1, "nproc_per_node": "auto", **pools, **task.settings}
+    origins = {"replicas": "default", "nproc_per_node": "default", **task.origins}
+    for key, origin in origins.items():
+        if key in known:
+            unit = "s" if key.endswith(_DURATIONS) and not key.startswith("env.") else ""
+            yield key, _value(known[key], digits=12) + unit, origin
+
+
+def _result(result: RunResult) -> Iterator[Text]:
+    yield Text(f"Run {result.state}: {_path(result.run_dir)}", f"bold {_COLOURS[result.state]}")
+    rows = [(name, _value(value)) for name, value in result.outputs.items()]
+    for task_name, task in result.tasks.items():
+        for name, value in task.outputs.items():
+            if isinstance(value, Artifact) and os.path.exists(value.uri):
+                rows.append((f"{task_name}.{name}", _value(value)))
+            elif isinstance(value, Artifact) and value.metadata:
+                metrics = (f"{key} {_value(item)}" for key, item in value.metadata.items())
+                rows.append((f"{task_name}.{name}", ", ".join(metrics)[:200]))
+    yield from _columns(rows, "  ")
+
+
+def _status(status: RunStatus) -> Iterator[Text]:
+    yield Text(f"Run {status.id}: {status.state}", f"bold {_COLOURS.get(status.state, '')}".strip())
+    yield from _columns(((name, task.state) for name, task in status.tasks.items()), "  ")
+    yield from (Text(line) for line in (status.error, status.url) if line)
+
+
+def _value(value: Any, digits: int = 6) -> str:
+    if isinstance(value, Artifact):
+        return _path(value.uri)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+
+
+def _path(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

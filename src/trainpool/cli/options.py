@@ -1,0 +1,94 @@
+"""The options that the pipeline commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainpool.errors import InputError
+
+if TYPE_CHECKING:
+    from trainpool.config import Config
+
+
+@dataclass(frozen=True)
+class Options:
+    files: tuple[str, ...]
+    overrides: tuple[str, ...]
+    params: tuple[str, ...]
+    target: str | None
+    as_json: bool
+
+    def config(self) -> Config:
+        from trainpool.config.layers import load_config, with_overrides
+
+        config = with_overrides(load_config(*self.files), self.overrides)
+        return with_overrides(config, [f"target={self.target}"]) if self.target else config
+
+    def parameters(self) -> dict[str, str]:
+        for param in self.params:
+            if "=" not in param:
+                raise InputError(f"--param {param}: expected name=value, such as epochs=20.")
+        return dict(param.split("=", 1) for param in self.params)
+
+    def command(self, *words: str) -> str:
+        """Another command, with the options that make it reach the same platform."""
+        flags = [("-c", name) for name in self.files] + [("--set", o) for o in self.overrides]
+        flags += [("--target", self.target)] if self.target else []
+        return shlex.join(["trainpool", *words, *(part for flag in flags for part in flag)])
+
+
+_DECLARED = [
+    click.option(
+        "-c",
+        "--config",
+        "files",
+        multiple=True,
+        type=click.Path(),
+        help="A config file; later ones win. Default: trainpool.yaml, if present.",
+    ),
+    click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key."),
+    click.option(
+        "--param", "params", multiple=True, metavar="NAME=VALUE", help="A pipeline input."
+    ),
+    click.option(
+        "--target",
+        type=click.Choice(["local", "vertex", "kubeflow", "ssh"], case_sensitive=False),
+        help="Override the config's target.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    click.option("-v", "--verbose", is_flag=True, help="Also show what KFP and trainpool do."),
+]
+
+
+def shared_options(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def call(verbose: bool, **arguments: Any) -> None:
+        show_progress(verbose)
+        shared = {name: arguments.pop(name) for name in Options.__dataclass_fields__}
+        function(Options(**shared), **arguments)
+
+    for option in reversed(_DECLARED):
+        call = option(call)
+    return call
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        # A closed terminal or pipe must not end the training.
+        with contextlib.suppress(OSError):
+            click.echo(label + record.getMessage(), err=True)
+
+
+def show_progress(verbose: bool) -> None:
+    log = logging.getLogger("trainpool")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -1,0 +1,145 @@
+"""The commands that act on a pipeline or a run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainpool.cli.options import Options, shared_options
+from trainpool.errors import InputError, Interrupted, RunFailed
+
+if TYPE_CHECKING:
+    from trainpool.submission import Run
+
+
+def _command(name: str, argument: str, example: str) -> Callable[[Callable[..., None]], Any]:
+    def declare(function: Callable[..., None]) -> click.Command:
+        epilog = f"\b\nExample:\n  trainpool {name} {example}"
+        if argument == "pipeline":
+            forms = "file.py, file.py:function, package.module:function or compiled YAML"
+            epilog = f"PIPELINE is {forms}.\n\n{epilog}"
+        with_argument = click.argument(argument)(shared_options(function))
+        return click.command(name, epilog=epilog)(with_argument)
+
+    return declare
+
+
+def _show(options: Options, value: Any) -> None:
+    if options.as_json:
+        click.echo(json.dumps(value.to_dict(), indent=2))
+    else:
+        from trainpool.cli import display
+
+        display.show(value)
+
+
+def _note_unused_parameters(options: Options) -> None:
+    if options.parameters():
+        click.echo("warning: --param applies to run and submit only, and is not used.", err=True)
+
+
+@_command("plan", "pipeline", "pipeline.py -c vertex.yaml")
+def plan(options: Options, pipeline: str) -> None:
+    """Show what each task will run as, and why."""
+    from trainpool import api
+
+    _note_unused_parameters(options)
+    _show(options, api.plan(pipeline, options.config()))
+
+
+@_command("compile", "pipeline", "pipeline.py -c vertex.yaml -o pipeline.yaml")
+@click.option("-o", "--output", required=True, type=click.Path(), help="The file to write.")
+def compile_(options: Options, pipeline: str, output: str) -> None:
+    """Write ordinary KFP YAML."""
+    from trainpool import api
+
+    _note_unused_parameters(options)
+    done = api.compile(pipeline, options.config(), output)
+    if options.as_json:
+        _show(options, done)
+    what = ", ".join(f"{task.name} as a {task.runs_as}" for task in done.tasks[:5])
+    more = f" and {len(done.tasks) - 5} more" if done.tasks[5:] else ""
+    click.echo(f"wrote {output} for {done.target}: {what or 'no task is selected'}{more}", err=True)
+
+
+@_command("run", "pipeline", "pipeline.py --set distributed_training.replicas=2 --param epochs=5")
+def run(options: Options, pipeline: str) -> None:
+    """Run on this machine or the ssh hosts; never in a cloud."""
+    from trainpool import api
+
+    try:
+        _show(options, api.run(pipeline, options.config(), options.parameters()))
+    except (RunFailed, Interrupted) as ending:
+        if options.as_json:
+            _show(options, ending.result)
+        if isinstance(ending, Interrupted):
+            click.echo(str(ending), err=True)
+        raise
+
+
+@_command("submit", "pipeline", "pipeline.py -c vertex.yaml --wait")
+@click.option("--wait", is_flag=True, help="Follow the run, and exit 1 unless it succeeds.")
+def submit(options: Options, pipeline: str, wait: bool) -> None:
+    """Start a run on Vertex AI or Kubeflow Pipelines."""
+    from trainpool import api
+    from trainpool.results import RunStatus
+
+    started = api.submit(pipeline, options.config(), options.parameters())
+    status = RunStatus(started.id, started.url, "pending")
+    try:
+        if not options.as_json:
+            click.echo(started.id)
+        click.echo(f"submitted {started.id}: {started.url}", err=True)
+        if wait:
+            status = started.wait()
+            click.echo(f"run {started.id} succeeded", err=True)
+    except KeyboardInterrupt:
+        stop = options.command("cancel", started.id)
+        click.echo(f"\nDetached; the run goes on. To stop it: {stop}", err=True)
+        raise
+    except RunFailed as failure:
+        assert isinstance(failure.result, RunStatus)
+        status = failure.result
+        raise
+    finally:
+        if options.as_json:
+            _show(options, status)
+
+
+@_command("status", "run", "digits-20260101120000-a1b2c3 -c vertex.yaml")
+def status(options: Options, run: str) -> None:
+    """Show the state of a submitted run. Exits 1 if it failed or was cancelled."""
+    found = _attach(options, run).status()
+    _show(options, found)
+    if found.state in ("failed", "cancelled"):
+        raise click.exceptions.Exit(1)
+
+
+@_command("cancel", "run", "digits-20260101120000-a1b2c3 -c vertex.yaml")
+def cancel(options: Options, run: str) -> None:
+    """Stop a submitted run and its jobs."""
+    attached = _attach(options, run)
+    attached.cancel()
+    found = attached.status()
+    _show(options, found)
+    if found.state in ("pending", "running"):
+        check = options.command("status", run)
+        click.echo(f"The platform is stopping the run. To confirm: {check}", err=True)
+
+
+def _attach(options: Options, run_id: str) -> Run:
+    from trainpool.rewriting import configured_target
+    from trainpool.submission import Run
+    from trainpool.targets import get_target
+
+    config = options.config()
+    target = "vertex" if run_id.startswith("projects/") else configured_target(config)
+    if target not in ("vertex", "kubeflow"):
+        raise InputError(f"where does {run_id} run? Pass the -c file that it was submitted with.")
+    return Run(get_target(target, config).platform(), run_id)
+
+
+COMMANDS = (plan, compile_, run, submit, status, cancel)

@@ -1,0 +1,111 @@
+"""A config is a stack of layers. Later ones win."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from trainpool.config import kedro
+from trainpool.config.overrides import read_overrides
+from trainpool.config.reader import Document, KeyPath, read_file
+from trainpool.config.schema import VERSION
+from trainpool.config.settings import Setting, apply, flatten
+from trainpool.errors import InputError, did_you_mean
+
+DEFAULT_FILE = "trainpool.yaml"
+Layer: TypeAlias = tuple[Setting, ...]
+
+
+class Config:
+    """Checked settings in layers, as `load_config` returns them. It has no public members."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = tuple(layers)
+
+
+Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | Sequence[Source]"
+
+
+def load_config(*sources: Source) -> Config:
+    """Read config files and mappings; later ones win.
+
+    With no source, `trainpool.yaml` is read if it is in the working directory.
+    """
+    if not sources and Path(DEFAULT_FILE).exists():
+        sources = (DEFAULT_FILE,)
+    return Config([layer for source in sources for layer in _read(source)])
+
+
+def with_overrides(config: Config, assignments: Iterable[str]) -> Config:
+    return Config([*config._layers, _check(read_overrides(assignments))])
+
+
+def config_files(config: Config) -> set[Path]:
+    return {path for layer in config._layers for s in layer if (path := file_of(s)) is not None}
+
+
+def file_of(setting: Setting) -> Path | None:
+    name, _, line = setting.place.rpartition(":")
+    return Path(name) if line.isdecimal() and os.path.isfile(name) else None
+
+
+def layers_below(config: Config, key: str) -> list[Layer]:
+    """Each layer's settings under a top-level key, with that key taken off their paths."""
+    return [
+        tuple(setting.below(1) for setting in layer if setting.path[:1] == (key,))
+        for layer in config._layers
+    ]
+
+
+def merged(config: Config, key: str) -> dict[KeyPath, Setting]:
+    """What the layers come to under a top-level key, by full path."""
+    result: dict[KeyPath, Setting] = {}
+    for layer in config._layers:
+        apply(result, (setting for setting in layer if setting.path[:1] == (key,)))
+    return result
+
+
+def _read(source: Source) -> Iterator[Layer]:
+    if isinstance(source, Config):
+        yield from source._layers
+    elif isinstance(source, Mapping):
+        yield _check(Document(source, "config"))
+    elif isinstance(source, str | os.PathLike):
+        yield _check(read_file(Path(source)))
+    elif isinstance(source, list | tuple):
+        for item in source:
+            yield from _read(item)
+    else:
+        raise InputError(f"a config is a path or a mapping, not {type(source).__name__}.")
+
+
+def _check(document: Document) -> Layer:
+    if kedro.is_kedro(document):
+        document = kedro.translate(document)
+    elif isinstance(document.data, Mapping):
+        _check_format(document)
+    return tuple(flatten(document))
+
+
+def _check_format(document: Document) -> None:
+    """Before any key is judged, since another format would make them all unknown."""
+    data = document.data
+    version = str(data.get("version", VERSION))
+    if version.isdecimal() and int(version) > VERSION:
+        raise InputError(
+            f"{document.place(('version',))}: version: this release reads version {VERSION}, "
+            f"not {version}. Upgrade trainpool."
+        )
+    if "deploymentSpec" in data:
+        raise InputError(f"{document.name}: this is a compiled pipeline, not a config file.")
+    if isinstance(data.get("run_config"), Mapping):
+        for key in data["run_config"]:
+            if hint := did_you_mean(str(key), ["distributed_training"]):
+                place = document.place(("run_config", key))
+                raise InputError(f"{place}: run_config.{key}: unknown key.{hint}")
+        raise InputError(
+            f"{document.place(('run_config',))}: this kedro-vertexai file has no "
+            "run_config.distributed_training. Add that block."
+        )

@@ -1,0 +1,249 @@
+"""Every config key, with its kind, default and meaning. The reference is generated from this."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict
+
+from trainpool.config.values import (
+    Boolean,
+    Count,
+    Cpus,
+    Memory,
+    Processes,
+    Seconds,
+    Size,
+    Text,
+    Timeout,
+    Word,
+    Words,
+    choice,
+)
+
+VERSION = 1
+TARGETS = ("local", "vertex", "kubeflow", "ssh")
+
+if TYPE_CHECKING:
+    Target = str
+    Launcher = str
+    Strategy = str
+    DiskType = str
+    Reservation = str
+    Kind = str
+else:
+    Target = choice(*TARGETS)
+    Launcher = choice("torchrun", "direct")
+    Strategy = choice("STANDARD", "SPOT", "FLEX_START")
+    DiskType = choice("pd-ssd", "pd-standard", "hyperdisk-balanced")
+    Reservation = choice("NO_RESERVATION", "ANY_RESERVATION", "SPECIFIC_RESERVATION")
+    Kind = choice("auto", "trainjob", "pytorchjob", "job")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class PoolSettings(Section):
+    machine_type: Word | None = None
+    """A Vertex machine type. Changing it in a later layer resets the pool's accelerator."""
+    accelerator_type: Word | None = None
+    """Such as `NVIDIA_L4` or `l4`; on Kubeflow also a resource such as `nvidia.com/gpu`."""
+    accelerator_count: Count | None = None
+    """Accelerators on each replica. 0 removes the task's own."""
+    cpu: Cpus | None = None
+    """CPUs on each replica."""
+    memory: Memory | None = None
+    """Memory on each replica, such as `32Gi`."""
+    nproc_per_node: Processes | None = None
+    """Processes on each replica of this pool, in place of the shared key."""
+    replica_count: Count | None = None
+    """Replicas in this pool. The primary pool has exactly one."""
+
+
+class NfsMount(Section):
+    server: Word
+    path: Word
+    mount_point: Word
+
+
+class DnsPeering(Section):
+    domain: Word
+    target_project: Word
+    target_network: Word
+
+
+class PscInterface(Section):
+    network_attachment: Word | None = None
+    """The network attachment of a Private Service Connect interface."""
+    dns_peering_configs: list[DnsPeering] | None = None
+    """Each with `domain`, `target_project` and `target_network`."""
+
+
+class VertexJob(Section):
+    display_name: Word | None = None
+    """The job's name in the console. Default: the task's name."""
+    strategy: Strategy | None = None
+    """How machines are obtained. Default: `STANDARD`."""
+    max_wait_duration: Seconds | None = None
+    """How long `FLEX_START` waits for machines; 0 is for ever. Default: 24h."""
+    restart_job_on_worker_restart: Boolean | None = None
+    """Restart all replicas when Vertex restarts one. Default: true."""
+    boot_disk_type: DiskType | None = None
+    """Default: the machine type's own."""
+    boot_disk_size_gb: Size | None = None
+    """From 100, the default, to 64,000."""
+    reservation_affinity_type: Reservation | None = None
+    """Whether the replicas draw on a Compute Engine reservation."""
+    reservation_affinity_key: Word | None = None
+    """For `SPECIFIC_RESERVATION`. Default: `compute.googleapis.com/reservation-name`."""
+    reservation_affinity_values: Words | None = None
+    """The full names of the reservations."""
+    nfs_mounts: list[NfsMount] | None = None
+    """Each with `server`, `path` and `mount_point`; it appears under `/mnt/nfs/`."""
+    network: Word | None = None
+    """A peered network, as `projects/NUMBER/global/networks/NAME`. Default: the run's."""
+    reserved_ip_ranges: Words | None = None
+    """Names of ranges reserved in that network."""
+    psc_interface_config: PscInterface = PscInterface()
+    encryption_spec_key_name: Word | None = None
+    """A Cloud KMS key for the job. Default: the run's."""
+    labels: dict[str, Text] = {}
+    """Labels of the job."""
+    tensorboard: Word | None = None
+    """The full name of a Vertex TensorBoard."""
+    enable_web_access: Boolean | None = None
+    """Offer a shell in each replica."""
+    persistent_resource_id: Word | None = None
+    """Run on this persistent resource. Default: the run's."""
+
+
+class KubeflowJob(Section):
+    kind: Kind = "auto"
+    """The kind of training job. `auto` takes the first that the cluster allows."""
+    runtime: Word | None = None
+    """The ClusterTrainingRuntime of a TrainJob. Default: `torch-distributed`."""
+    queue: Word | None = None
+    """A Kueue queue."""
+    launcher_image: Word | None = None
+    """The image of the step that creates the job. It needs Python only."""
+    labels: dict[str, Text] = {}
+    """Labels of the job and its pods."""
+    annotations: dict[str, Text] = {}
+    """Annotations of the job and its pods."""
+
+
+class TaskSettings(Section):
+    enabled: Boolean = True
+    """With false, a selected task is a standard step on one machine."""
+    replicas: Size = 1
+    """Machines in all: one primary, and the rest workers."""
+    nproc_per_node: Processes = "auto"
+    """Processes on each replica. `auto` is the pool's GPU count, or 1."""
+    launcher: Launcher = "torchrun"
+    """`direct` sets the same variables without torch's agent, and needs no torch."""
+    primary_pool: PoolSettings = PoolSettings()
+    worker_pool: PoolSettings = PoolSettings()
+    image: Word | None = None
+    """Default: the component's own."""
+    env: dict[str, Text] = {}
+    """Variables for every rank. They are written into the compiled file."""
+    secret_env: dict[str, Word] = {}
+    """Variables whose values are fetched on the replica, each with the name of its secret."""
+    max_restarts: Count = 0
+    """How often the whole group is started again after a fault."""
+    join_timeout: Timeout = 2700.0
+    """How long to wait for all machines."""
+    hang_timeout: Timeout | None = None
+    """End a group in which no rank has printed or reached a collective for this long."""
+    timeout: Timeout | None = None
+    """The limit for the whole task, restarts included."""
+    grace_period: Seconds = 30.0
+    """How long ranks get between SIGTERM and SIGKILL."""
+    checkpoint_dir: Word | None = None
+    """A folder that all replicas see. With it, a rerun resumes."""
+    service_account: Word | None = None
+    """The Google or Kubernetes service account of the replicas."""
+    base_output_directory: Word | None = None
+    """A `gs://` folder from which Vertex derives `AIP_MODEL_DIR` and its siblings."""
+    vertex: VertexJob = VertexJob()
+    kubeflow: KubeflowJob = KubeflowJob()
+
+
+class DistributedTraining(TaskSettings):
+    enabled_for_node_names: Words = ()
+    """Names or globs of the tasks to select."""
+    enabled_for_tags: Words = ()
+    """Select the tasks that `trainpool.tag` gave one of these tags."""
+    tasks: dict[str, TaskSettings] = {}
+    """Overrides by name or glob. Naming a task also selects it."""
+
+
+class VertexRuns(Section):
+    project: Word | None = None
+    """The project that runs are submitted to."""
+    region: Word | None = None
+    """Such as `europe-west4`."""
+    pipeline_root: Word | None = None
+    """The `gs://` folder for artifacts. Default: the pipeline's own."""
+    service_account: Word | None = None
+    """The account of the run, and of jobs that name no other."""
+    network: Word | None = None
+    """The peered network of the run, and of jobs that name no other."""
+    encryption_spec_key_name: Word | None = None
+    """The Cloud KMS key of the run, and of jobs that name no other."""
+    labels: dict[str, Text] = {}
+    """Labels of the run."""
+    experiment: Word | None = None
+    """A Vertex experiment to file the run under."""
+    enable_caching: Boolean | None = None
+    """Overrides every task's own choice."""
+    api_endpoint: Word | None = None
+    """A private endpoint, in place of the region's public one."""
+
+
+class KubeflowRuns(Section):
+    host: Word | None = None
+    """The address of the Pipelines API. Not needed inside the cluster."""
+    namespace: Word | None = None
+    """The profile namespace, on a multi-user install."""
+    experiment: Word | None = None
+    """Default: `Default`."""
+    service_account: Word | None = None
+    """The account of the run's steps."""
+    pipeline_root: Word | None = None
+    """Where artifacts go. Default: the pipeline's own, or the install's."""
+    enable_caching: Boolean | None = None
+    """Overrides every task's own choice."""
+    token_env: Word | None = None
+    """The name of the variable that holds a bearer token."""
+    cookie_env: Word | None = None
+    """The name of the variable that holds a session cookie."""
+    token_file: Word | None = None
+    """A file that holds a bearer token. In a pod, Kubeflow's projected token is the default."""
+    ssl_ca_cert: Word | None = None
+    """A file with the certificate authority of `host`."""
+
+
+class SshRuns(Section):
+    hostfile: Word | None = None
+    """The file that lists the hosts, relative to the config file."""
+    python: Word = "python3"
+    """The interpreter on the hosts."""
+    ssh_config: Word | None = None
+    """A file to use in place of `~/.ssh/config`, relative to the config file."""
+
+
+class File(Section):
+    version: Size = VERSION
+    """The version of this format."""
+    target: Target = "local"
+    """Where selected tasks run."""
+    parameters: dict[str, Any] = {}
+    """Pipeline inputs for `run` and `submit`."""
+    vertex: VertexRuns = VertexRuns()
+    kubeflow: KubeflowRuns = KubeflowRuns()
+    ssh: SshRuns = SshRuns()
+    distributed_training: DistributedTraining = DistributedTraining()

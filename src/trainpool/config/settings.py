@@ -1,0 +1,157 @@
+"""Turn a document into a flat list of checked settings, and such a list back into a section."""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from trainpool.config.interpolation import Unresolved, interpolate
+from trainpool.config.reader import Document, KeyPath
+from trainpool.config.schema import File, Section
+from trainpool.config.values import shown
+from trainpool.errors import InputError, did_you_mean, listing
+
+S = TypeVar("S", bound=Section)
+# The value of a setting that only says "this section is present".
+PRESENT = object()
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: KeyPath
+    # None resets the key.
+    value: Any
+    place: str
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path).removeprefix("distributed_training.")
+
+    def error(self, problem: object) -> InputError:
+        return InputError(f"{self.place}: {self.key}: {problem}")
+
+    def below(self, depth: int) -> Setting:
+        return Setting(self.path[depth:], self.value, self.place)
+
+
+def is_section(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is None and (
+        isinstance(annotation, type) and issubclass(annotation, Section)
+    )
+
+
+def entry_type(annotation: Any) -> Any:
+    """The type of a mapping's values, or None where this is not a mapping."""
+    return typing.get_args(annotation)[1] if typing.get_origin(annotation) is dict else None
+
+
+def field_type(section: type[Section], key: str) -> Any:
+    return section.model_fields[key].rebuild_annotation()
+
+
+def flatten(document: Document, section: type[Section] = File) -> list[Setting]:
+    return list(_walk(document, section, document.data, ())) if document.data is not None else []
+
+
+def _walk(document: Document, annotation: Any, value: Any, path: KeyPath) -> Iterator[Setting]:
+    here = Setting(path, None, document.place(path))
+    if value is None:
+        yield here
+    elif is_section(annotation) or entry_type(annotation):
+        if not isinstance(value, Mapping):
+            problem = f"expected `key: value` lines, not {shown(value)}."
+            raise here.error(problem) if path else InputError(f"{here.place}: {problem}")
+        yield Setting(path, PRESENT, here.place)
+        for key, item in value.items():
+            inner = (*path, str(key))
+            if is_section(annotation) and key not in annotation.model_fields:
+                raise Setting(inner, None, document.place(inner)).error(_unknown(annotation, inner))
+            item_type = entry_type(annotation) or field_type(annotation, key)
+            yield from _walk(document, item_type, item, inner)
+    else:
+        yield Setting(path, _check(document, annotation, value, path), here.place)
+
+
+def _check(document: Document, annotation: Any, value: Any, path: KeyPath) -> Any:
+    try:
+        return _adapter(annotation).validate_python(interpolate(value))
+    except Unresolved as unresolved:
+        return unresolved
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        inner = (*path, *map(str, first["loc"]))
+        problem = {
+            "extra_forbidden": f"unknown key. {_valid_keys(annotation)}",
+            "missing": f"it is missing. {_valid_keys(annotation)}",
+            "list_type": "expected a list. Start each item with `- `.",
+            "model_type": f"expected `key: value` lines. {_valid_keys(annotation)}",
+        }.get(first["type"], first["msg"].removeprefix("Value error, "))
+        raise Setting(inner, None, document.place(inner)).error(problem) from None
+
+
+@functools.cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def _valid_keys(annotation: Any) -> str:
+    if is_section(annotation):
+        return f"The keys here are {listing(annotation.model_fields, 30)}."
+    return "".join(map(_valid_keys, typing.get_args(annotation)))
+
+
+def _unknown(section: type[Section], path: KeyPath) -> str:
+    key = path[-1]
+    homes = [
+        at for at, found in all_keys(File) if found == key.replace("-", "_") and at != path[:-1]
+    ]
+    near = did_you_mean(key, section.model_fields)
+    if homes:
+        # The home that shares the most with where it was written.
+        home = max(homes, key=lambda at: (len(set(at) & set(path)), -len(at)))
+        moved = f"under {'.'.join(home)}" if home else "at the top level"
+        return f"unknown key here. It belongs {moved}; check the indentation.{near}"
+    return f"unknown key.{near or ' ' + _valid_keys(section)}"
+
+
+def all_keys(section: type[Section], at: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    for key in section.model_fields:
+        yield at, key
+        if is_section(field_type(section, key)):
+            yield from all_keys(field_type(section, key), (*at, key))
+
+
+def apply(merged: dict[KeyPath, Setting], settings: Iterable[Setting]) -> None:
+    """Mappings merge, anything else replaces, and null resets."""
+    for setting in settings:
+        if setting.value is None:
+            for path in [p for p in merged if p[: len(setting.path)] == setting.path]:
+                del merged[path]
+        elif setting.value is not PRESENT:
+            merged[setting.path] = setting
+
+
+def needed(setting: Setting) -> Any:
+    if isinstance(setting.value, Unresolved):
+        raise setting.error(setting.value)
+    return setting.value
+
+
+def build(section: type[S], values: Mapping[KeyPath, Any]) -> S:
+    """The values have been checked already."""
+    fields: dict[str, Any] = {}
+    for key in dict.fromkeys(path[0] for path in values):
+        below = {path[1:]: value for path, value in values.items() if path[0] == key}
+        annotation = field_type(section, key)
+        if is_section(annotation):
+            fields[key] = build(annotation, below)
+        elif entry_type(annotation):
+            fields[key] = {path[0]: value for path, value in below.items()}
+        else:
+            fields[key] = below[()]
+    return section.model_construct(**fields)

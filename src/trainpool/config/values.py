@@ -1,0 +1,150 @@
+"""The kinds of value that config keys take, each in the spellings that people use."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from trainpool.errors import did_you_mean, listing
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|d|h|m|s)\s*")
+_MEMORY = re.compile(rf"({_NUMBER})\s*([KMGTPE]i?)?B?", re.IGNORECASE)
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "y", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "n", "0"), False),
+}
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, dict | list | tuple):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return str(value).lower() if isinstance(value, bool) else str(value) or "an empty value"
+
+
+def text(value: Any) -> str:
+    if value is None or isinstance(value, dict | list | tuple):
+        raise ValueError(f"expected text, not {shown(value)}. Quote it if it is meant as text.")
+    if "\0" in str(value):
+        raise ValueError("text cannot hold a zero byte. Remove it.")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def word(value: Any) -> str:
+    if not text(value).strip():
+        raise ValueError("it is empty. Give a value, or null for the default.")
+    return text(value).strip()
+
+
+def words(value: Any) -> tuple[str, ...]:
+    return tuple(map(word, value if isinstance(value, list | tuple) else [value]))
+
+
+def whole_number(value: Any, least: int, most: int = 1_000_000) -> int:
+    digits = str(value).strip()
+    if not re.fullmatch(r"\+?[0-9]{1,12}(\.0+)?", digits) or float(digits) < least:
+        raise ValueError(f"expected a whole number of {least} or more, not {shown(value)}.")
+    if float(digits) > most:
+        raise ValueError(f"expected at most {most:,}, not {digits}.")
+    return int(float(digits))
+
+
+def processes(value: Any) -> int | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return whole_number(value, 1, 1024)
+    except ValueError:
+        raise ValueError(f"expected auto or a number from 1 to 1024, not {shown(value)}.") from None
+
+
+def boolean(value: Any) -> bool:
+    if str(value).strip().lower() not in _BOOLEANS:
+        raise ValueError(f"expected true or false, not {shown(value)}.")
+    return _BOOLEANS[str(value).strip().lower()]
+
+
+def seconds(value: Any) -> float:
+    written = str(value).strip().lower()
+    if re.fullmatch(_NUMBER, written):
+        written += "s"
+    total = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(written))
+    if not written or _DURATION_PART.sub("", written) or not math.isfinite(total):
+        raise ValueError(f"expected a duration such as 90s, 45m or 1h30m, not {shown(value)}.")
+    return float(total)
+
+
+def positive_seconds(value: Any) -> float:
+    if not seconds(value):
+        raise ValueError("expected a duration above zero. For the default, write null.")
+    return seconds(value)
+
+
+def cpus(value: Any) -> float:
+    found = re.fullmatch(rf"({_NUMBER}|\.[0-9]+)(m?)", str(value).strip())
+    if not found or not float(found[1]):
+        raise ValueError(f"expected a number of CPUs such as 8 or 500m, not {shown(value)}.")
+    return float(found[1]) / (1000 if found[2] else 1)
+
+
+def memory(value: Any) -> str:
+    """As a Kubernetes quantity."""
+    found = _MEMORY.fullmatch(str(value).strip())
+    if not found or not found[2] or not float(found[1]):
+        raise ValueError(f"expected an amount with a unit, such as 32Gi, not {shown(value)}.")
+    return found[1] + found[2].capitalize()
+
+
+def memory_bytes(quantity: str) -> float:
+    found = _MEMORY.fullmatch(quantity)
+    assert found, quantity
+    unit = (found[2] or "").capitalize()
+    power = " KMGTPE".index(unit[:1] or " ")
+    return float(float(found[1]) * (1024 if unit.endswith("i") else 1000) ** power)
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def fold(name: str) -> str:
+        return re.sub(r"[-_ ]", "", name.lower())
+
+    def choose(value: Any) -> str:
+        for choice in choices:
+            if fold(choice) == fold(text(value)):
+                return choice
+        hint = did_you_mean(text(value), choices)
+        raise ValueError(f"{shown(value)} is not one of {listing(choices)}.{hint}")
+
+    return choose
+
+
+def _schema(title: str, *types: str) -> WithJsonSchema:
+    # Any value may be a string, since it may come from a variable.
+    return WithJsonSchema({"title": title, "type": [*types, "string"]})
+
+
+def choice(*choices: str) -> Any:
+    """Metadata for a key that takes one of a few words."""
+    spellings = sorted({s for c in choices for s in (c, c.lower(), c.upper())})
+    options = [{"enum": spellings}, {"type": "string", "pattern": r"\$\{"}]
+    schema = WithJsonSchema({"title": ", ".join(choices), "anyOf": options})
+    return Annotated[str, PlainValidator(one_of(*choices)), schema]
+
+
+Text = Annotated[str, PlainValidator(text), _schema("text", "number", "boolean")]
+Word = Annotated[str, PlainValidator(word), _schema("text", "number")]
+Words = Annotated[tuple[str, ...], PlainValidator(words), _schema("list", "array")]
+Count = Annotated[int, PlainValidator(lambda v: whole_number(v, 0)), _schema("number", "integer")]
+Size = Annotated[int, PlainValidator(lambda v: whole_number(v, 1)), _schema("number", "integer")]
+Processes = Annotated[
+    int | Literal["auto"], PlainValidator(processes), _schema("number or auto", "integer")
+]
+Boolean = Annotated[bool, PlainValidator(boolean), _schema("true or false", "boolean")]
+Seconds = Annotated[float, PlainValidator(seconds), _schema("duration", "number")]
+Timeout = Annotated[float, PlainValidator(positive_seconds), _schema("duration", "number")]
+Cpus = Annotated[float, PlainValidator(cpus), _schema("number", "number")]
+Memory = Annotated[str, PlainValidator(memory), _schema("amount")]

@@ -1,0 +1,1 @@
+"""Load, walk and edit compiled KFP pipelines."""

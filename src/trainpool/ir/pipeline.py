@@ -1,0 +1,195 @@
+"""A compiled pipeline and its tasks.
+
+The IR is kept as the plain data of its YAML. A trip through protobuf would drop the fields of a
+newer KFP, and tasks that are not selected must stay exactly as they are.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from trainpool.errors import InputError
+
+Json = dict[str, Any]
+TAGS_VARIABLE = "TRAINPOOL_TAGS"
+_GOOGLE_LAUNCHER = "google_cloud_pipeline_components.container."
+
+
+@dataclass(eq=False)
+class Task:
+    pipeline: Pipeline = field(repr=False)
+    name: str
+    spec: Json = field(repr=False)
+    # The loop, condition, exit handler or sub-pipeline that holds it.
+    parent: Task | None
+
+    @property
+    def ancestors(self) -> list[Task]:
+        """Outermost first."""
+        return [*self.parent.ancestors, self.parent] if self.parent else []
+
+    @property
+    def path(self) -> str:
+        return "/".join(task.name for task in [*self.ancestors, self])
+
+    @property
+    def names(self) -> list[str]:
+        """Its name, and its display name where that differs."""
+        return list(
+            dict.fromkeys([self.name, self.spec.get("taskInfo", {}).get("name", self.name)])
+        )
+
+    @property
+    def component_name(self) -> str:
+        return str(self.spec["componentRef"]["name"])
+
+    @property
+    def component(self) -> Json:
+        component: Json = self.pipeline.spec["components"][self.component_name]
+        return component
+
+    @property
+    def container(self) -> Json:
+        """Empty for a group or an importer."""
+        executor = self.pipeline.executors.get(self.component.get("executorLabel", ""), {})
+        container: Json = executor.get("container", {})
+        return container
+
+    @property
+    def command(self) -> list[str]:
+        return [*self.container.get("command", []), *self.container.get("args", [])]
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {entry["name"]: entry.get("value", "") for entry in self.container.get("env", [])}
+
+    @property
+    def tags(self) -> list[str]:
+        return [tag for tag in self.env.get(TAGS_VARIABLE, "").split(",") if tag]
+
+    @property
+    def inputs(self) -> Json:
+        """The definitions of the component's input parameters."""
+        parameters: Json = self.component.get("inputDefinitions", {}).get("parameters", {})
+        return parameters
+
+    @property
+    def kubernetes(self) -> Json:
+        """What kfp-kubernetes has set on it."""
+        executors = self.pipeline.platform_executors("kubernetes")
+        settings: Json = executors.get(self.component.get("executorLabel", ""), {})
+        return settings
+
+    @property
+    def is_group(self) -> bool:
+        return "dag" in self.component
+
+    @property
+    def is_google_launcher(self) -> bool:
+        return any(part.startswith(_GOOGLE_LAUNCHER) for part in self.command)
+
+    @property
+    def is_volume_step(self) -> bool:
+        """kfp-kubernetes' CreatePVC or DeletePVC, which the backend carries out itself."""
+        return str(self.container.get("image", "")).startswith("argostub/")
+
+    def set_container(self, container: Json) -> None:
+        self.pipeline.executors[self.component["executorLabel"]]["container"] = container
+
+    def define(self, side: str, kind: str, name: str, definition: Json) -> None:
+        """Add to the component's "input" or "output" "parameters" or "artifacts"."""
+        self.component.setdefault(f"{side}Definitions", {}).setdefault(kind, {})[name] = definition
+
+    def bind(self, kind: str, name: str, source: Json) -> None:
+        self.spec.setdefault("inputs", {}).setdefault(kind, {})[name] = source
+
+
+@dataclass(eq=False)
+class Pipeline:
+    spec: Json
+    platform: Json | None = None
+    # The comment that KFP writes above the documents.
+    header: str = ""
+    # Where it came from, for messages.
+    origin: str = "the pipeline"
+
+    @property
+    def name(self) -> str:
+        return str(self.spec.get("pipelineInfo", {}).get("name", "pipeline"))
+
+    @property
+    def executors(self) -> Json:
+        executors: Json = self.spec.get("deploymentSpec", {}).get("executors", {})
+        return executors
+
+    def platform_executors(self, platform: str) -> Json:
+        section = (self.platform or {}).get("platforms", {}).get(platform, {})
+        executors: Json = section.get("deploymentSpec", {}).get("executors", {})
+        return executors
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """Every task at every depth. The tasks of a group that is used twice appear once."""
+        return list(self._walk(self.spec["root"], None, set()))
+
+    def _walk(self, group: Json, parent: Task | None, seen: set[str]) -> Iterator[Task]:
+        for name, spec in sorted(group["dag"].get("tasks", {}).items()):
+            task = Task(self, name, spec, parent)
+            yield task
+            if task.is_group and task.component_name not in seen:
+                seen.add(task.component_name)
+                yield from self._walk(task.component, task, seen)
+
+    @cached_property
+    def _uses(self) -> Counter[tuple[str, str]]:
+        uses = Counter(("component", task.component_name) for task in self.tasks)
+        labels = (c.get("executorLabel", "") for c in self.spec["components"].values())
+        return uses + Counter(("executor", label) for label in labels)
+
+    def unshare(self, task: Task) -> None:
+        """Give a task a component and an executor of its own, so that they can be edited."""
+        components, label = self.spec["components"], task.component["executorLabel"]
+        if self._uses["component", task.component_name] > 1:
+            self._uses["component", task.component_name] -= 1
+            self._uses["executor", label] += 1
+            name = _free_name(task.component_name, components)
+            components[name] = copy.deepcopy(task.component)
+            task.spec["componentRef"]["name"] = name
+        if self._uses["executor", label] > 1:
+            self._uses["executor", label] -= 1
+            name = task.component["executorLabel"] = _free_name(label, self.executors)
+            platforms = (self.platform or {}).get("platforms", {})
+            for executors in [self.executors, *map(self.platform_executors, platforms)]:
+                if label in executors:
+                    executors[name] = copy.deepcopy(executors[label])
+
+    def pass_loop_items(self, task: Task, prefix: str) -> None:
+        """Hand a task the item of each loop around it, as inputs named `prefix` and a number."""
+        chain = [*task.ancestors, task]
+        for depth, loop in enumerate(task.ancestors):
+            for kind, key in (("parameters", "Parameter"), ("artifacts", "Artifact")):
+                source = loop.spec.get(f"{key.lower()}Iterator", {}).get("itemInput")
+                if source is None:
+                    continue
+                definition = loop.component["inputDefinitions"][kind][source]
+                for inner in chain[depth + 1 :]:
+                    if inner.is_group and self._uses["component", inner.component_name] > 1:
+                        raise InputError(
+                            f"{task.path}: checkpoint_dir cannot tell this loop's iterations "
+                            f"apart, because {inner.name} is shared. Compile it with a newer KFP."
+                        )
+                    inner.define("input", kind, f"{prefix}{depth}", copy.deepcopy(definition))
+                    inner.bind(kind, f"{prefix}{depth}", {f"componentInput{key}": source})
+                    source = f"{prefix}{depth}"
+
+
+def _free_name(name: str, taken: Json) -> str:
+    number = 2
+    while f"{name}-{number}" in taken:
+        number += 1
+    return f"{name}-{number}"

@@ -1,0 +1,136 @@
+"""Decide what one task runs as, whatever the target."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from trainpool.config.interpolation import Unresolved
+from trainpool.config.reader import KeyPath
+from trainpool.config.schema import TARGETS, TaskSettings
+from trainpool.config.settings import Setting, build, needed
+from trainpool.errors import InputError, listing
+from trainpool.ir.pipeline import Task
+from trainpool.planning.decision import Decision, looks_like_credential
+from trainpool.planning.pools import plan_pools
+from trainpool.runtime.variables import CHECKPOINT_DIR
+
+# Keys that only a job can honour, and the targets whose jobs do.
+JOB_OPTIONS = {
+    "service_account": ("vertex", "kubeflow"),
+    "base_output_directory": ("vertex",),
+    "vertex": ("vertex",),
+    "kubeflow.queue": ("kubeflow",),
+}
+_SET_FOR_EACH_RANK = re.compile(
+    r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TF_CONFIG|CLUSTER_SPEC"
+    rf"|(PET|TORCHELASTIC|TORCH_ELASTIC)_.*|{CHECKPOINT_DIR}|TRAINPOOL_REWRITE"
+)
+
+
+def for_target(resolved: Mapping[KeyPath, Setting], target: str) -> dict[KeyPath, Setting]:
+    """Less other targets' options, so that a variable which only they need may be unset."""
+
+    def applies(setting: Setting) -> bool:
+        first = setting.path[0]
+        if first in TARGETS:
+            return first == target
+        unset = isinstance(setting.value, Unresolved)
+        if (
+            unset
+            and first in ("image", "primary_pool", "worker_pool")
+            and target in ("local", "ssh")
+        ):
+            return setting.path[-1] == "nproc_per_node"
+        return not unset or target in JOB_OPTIONS.get(first, TARGETS)
+
+    return {path: setting for path, setting in resolved.items() if applies(setting)}
+
+
+def as_json(resolved: Mapping[KeyPath, Setting]) -> dict[str, Any]:
+    return {".".join(path): to_jsonable_python(needed(s)) for path, s in sorted(resolved.items())}
+
+
+def decide(task: Task, resolved: Mapping[KeyPath, Setting], target: str) -> Decision:
+    resolved = for_target(resolved, target)
+    settings = build(TaskSettings, {path: needed(setting) for path, setting in resolved.items()})
+    origins = {".".join(path): setting.place for path, setting in sorted(resolved.items())}
+    image = settings.image or task.container.get("image", "")
+    decision = Decision(task, settings, as_json(resolved), origins, image)
+    _check_container(decision)
+    _check_variables(decision)
+    _check_loops(decision)
+    decision.pools = plan_pools(decision, settings.replicas if settings.enabled else 1)
+    _choose_step_or_job(decision, target)
+    return decision
+
+
+def _choose_step_or_job(decision: Decision, target: str) -> None:
+    settings = decision.settings
+    options = decision.keys_below(*(key for key, at in JOB_OPTIONS.items() if target in at))
+    if not settings.enabled:
+        decision.reason = "enabled is false"
+        if left_out := ["replicas"] * (settings.replicas > 1) + options:
+            decision.notes.append(f"a standard step leaves out {listing(left_out)}")
+    elif settings.replicas > 1:
+        decision.is_job, decision.reason = True, f"{settings.replicas} replicas"
+    elif options:
+        decision.is_job, decision.reason = True, f"only a job has {listing(options)}"
+    else:
+        decision.reason = "one replica"
+    ignored = (key for key, at in JOB_OPTIONS.items() if target not in at)
+    if elsewhere := decision.keys_below(*ignored):
+        decision.notes.append(f"the {target} target has no use for {listing(elsewhere)}")
+
+
+def _check_container(decision: Decision) -> None:
+    task = decision.task
+    if not task.container.get("command"):
+        raise InputError(
+            f"task {task.path}: its container has no `command`, so what to start on each rank is "
+            "unknown. Put the image's entrypoint in ContainerSpec(command=[...])."
+        )
+    if "{{$" in decision.image:
+        raise decision.error(
+            "image",
+            "the task takes it from a pipeline parameter, but it must be known when compiling. "
+            "Set `image` in the config, or give the task a constant.",
+        )
+
+
+def _check_variables(decision: Decision) -> None:
+    settings = decision.settings
+    for section in ("env", "secret_env"):
+        for name in getattr(settings, section):
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                problem = "a variable's name takes letters, digits and _, and no digit first."
+                raise decision.error(f"{section}.{name}", problem)
+            if _SET_FOR_EACH_RANK.fullmatch(name):
+                problem = "trainpool sets or clears this variable for each rank. Remove it."
+                raise decision.error(f"{section}.{name}", problem)
+    for name, value in settings.env.items():
+        if name in settings.secret_env:
+            raise decision.error(f"env.{name}", "it is also in secret_env. Keep one.")
+        if looks_like_credential(name, value):
+            decision.warnings.append(
+                f"{decision.place(f'env.{name}')} looks like a credential, and is written into "
+                "the compiled file. Move it to secret_env."
+            )
+    if replaced := [name for name in decision.task.env if _SET_FOR_EACH_RANK.fullmatch(name)]:
+        decision.warnings.append(f"trainpool replaces or clears the task's {listing(replaced)}")
+
+
+def _check_loops(decision: Decision) -> None:
+    for loop in decision.task.ancestors if decision.settings.checkpoint_dir else []:
+        raw = loop.spec.get("parameterIterator", {}).get("items", {}).get("raw", "[]")
+        items = [json.dumps(item, sort_keys=True) for item in json.loads(raw)]
+        if len(set(items)) < len(items):
+            raise decision.error(
+                "checkpoint_dir",
+                f"{loop.name} repeats an item, so two of its iterations would share checkpoints. "
+                "Make the items differ, with a seed or an index for example.",
+            )

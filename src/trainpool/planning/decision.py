@@ -1,0 +1,85 @@
+"""What was decided for one task. Targets work from this, and never from raw config."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainpool.config.schema import TaskSettings
+from trainpool.errors import InputError
+from trainpool.ir.pipeline import Task
+from trainpool.results import Pool, TaskPlan
+
+_CREDENTIAL_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY(_ID)?)"
+    r"(_KEY)?$",
+    re.IGNORECASE,
+)
+_CREDENTIAL_VALUE = re.compile(
+    r"^(hf_|ghp_|github_pat_|sk-|AKIA|AIza|ya29\.)[\w.-]{12,}$|PRIVATE KEY-----|://[^/\s:]+:[^/\s]+@"
+)
+
+
+@dataclass
+class Decision:
+    task: Task
+    settings: TaskSettings
+    # The config's values for this task and their places, by dotted key.
+    values: dict[str, Any]
+    origins: dict[str, str]
+    image: str
+    pools: list[Pool] = field(default_factory=list)
+    is_job: bool = False
+    reason: str = ""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def nprocs(self) -> list[int]:
+        """Processes on each replica, the primary first."""
+        return [pool.nproc_per_node for pool in self.pools for _ in range(pool.replicas)]
+
+    def keys_below(self, *prefixes: str) -> list[str]:
+        """The keys that the config sets among these, or under them."""
+        return [key for key in self.values if any(f"{key}.".startswith(f"{p}.") for p in prefixes)]
+
+    def error(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.place(key)}: {problem}")
+
+    def place(self, key: str) -> str:
+        found = next((k for k in self.origins if f"{k}.".startswith(f"{key}.")), None)
+        if found is None and key.startswith("worker_pool."):
+            return self.place(key.replace("worker_pool.", "primary_pool."))
+        return f"{self.origins[found] if found else f'task {self.task.path}'}: {key}"
+
+    def summary(self) -> TaskPlan:
+        env = {name: _shown(name, value) for name, value in self.settings.env.items()}
+        return TaskPlan(
+            name=self.task.name,
+            path=self.task.path,
+            runs_as="job" if self.is_job else "step",
+            reason=self.reason,
+            replicas=len(self.nprocs),
+            world_size=sum(self.nprocs),
+            gpus=sum(pool.replicas * pool.accelerator_count for pool in self.pools),
+            launcher=self.settings.launcher,
+            image=self.image,
+            pools=self.pools,
+            env=env,
+            settings={**self.values, **{f"env.{name}": value for name, value in env.items()}},
+            origins=self.origins,
+            notes=self.notes,
+            warnings=self.warnings,
+        )
+
+
+def looks_like_credential(name: str, value: str) -> bool:
+    is_path = value.startswith("/") and name.upper().endswith("CREDENTIALS")
+    return bool(
+        value and not is_path and (_CREDENTIAL_NAME.search(name) or _CREDENTIAL_VALUE.search(value))
+    )
+
+
+def _shown(name: str, value: str) -> str:
+    return "(hidden)" if looks_like_credential(name, value) else value

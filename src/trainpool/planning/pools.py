@@ -1,0 +1,112 @@
+"""Work out each pool's hardware and process count from the config and the task's own limits."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from trainpool import machines
+from trainpool.config import values
+from trainpool.config.schema import PoolSettings
+from trainpool.planning.decision import Decision
+from trainpool.results import Pool
+
+HARDWARE = ("machine_type", "accelerator_type", "accelerator_count", "cpu", "memory")
+_Hardware = dict[str, Any]
+
+
+def plan_pools(decision: Decision, replicas: int) -> list[Pool]:
+    settings = decision.settings
+    primary = _primary_hardware(decision)
+    pools = [_pool(decision, "primary", 1, primary)]
+    if replicas > 1:
+        pools.append(
+            _pool(decision, "worker", replicas - 1, _named(settings.worker_pool) or primary)
+        )
+    elif unused := decision.keys_below("worker_pool"):
+        decision.notes.append(f"with one replica there are no workers, so {unused[0]} is unused")
+    return pools
+
+
+def _named(pool: PoolSettings) -> _Hardware:
+    named = {key: getattr(pool, key) for key in HARDWARE if getattr(pool, key) is not None}
+    if "machine_type" in named:
+        named["machine_type"] = machines.machine_name(named["machine_type"])
+    if "accelerator_type" in named:
+        named["accelerator_type"] = machines.accelerator_name(named["accelerator_type"])
+    return named
+
+
+def _primary_hardware(decision: Decision) -> _Hardware:
+    named = _named(decision.settings.primary_pool)
+    own = {key: value for key, value in _own_limits(decision).items() if key not in named}
+    machine = machines.machines().get(named.get("machine_type", ""))
+    if named.get("accelerator_count") == 0:
+        own.pop("accelerator_type", None)
+    # A machine with its own GPUs, or with none, replaces what the task asked for.
+    if machine and (machine.built_in or not machine.accelerators):
+        asked = own.pop("accelerator_type", None), own.pop("accelerator_count", None)
+        if any(asked) and not ("accelerator_type" in named or asked == machine.built_in):
+            what = f"{asked[1] or ''} {asked[0] or 'GPU'}".strip()
+            decision.warnings.append(f"{machine.name} replaces the task's own accelerator ({what})")
+    for key, value in own.items():
+        if "{{$" not in str(value):
+            decision.origins[f"primary_pool.{key}"] = f"task {decision.task.path}"
+        elif key not in ("cpu", "memory") or "machine_type" not in named:
+            raise decision.error(
+                f"primary_pool.{key}",
+                "the task takes it from a pipeline parameter, but it must be known when "
+                f"compiling. Set primary_pool.{key} in the config, or give the task a constant.",
+            )
+    return {**{key: value for key, value in own.items() if "{{$" not in str(value)}, **named}
+
+
+def _own_limits(decision: Decision) -> _Hardware:
+    """Older KFP wrote numbers only; newer also writes the text, which may be a placeholder."""
+    resources = decision.task.container.get("resources", {})
+    accelerator = resources.get("accelerator", {})
+
+    def amount(name: str, old_unit: str) -> str | None:
+        for kind in ("Limit", "Request"):
+            old = resources.get(f"{name.lower()}{kind}")
+            if found := resources.get(f"resource{name}{kind}") or (old and f"{old:f}{old_unit}"):
+                return str(found)
+        return None
+
+    written = {
+        "accelerator_type": accelerator.get("resourceType") or accelerator.get("type"),
+        "accelerator_count": accelerator.get("resourceCount") or accelerator.get("count"),
+        "cpu": amount("Cpu", ""),
+        "memory": amount("Memory", "G"),
+    }
+    readers: dict[str, Any] = {
+        "accelerator_type": machines.accelerator_name,
+        "accelerator_count": int,
+        "cpu": values.cpus,
+        "memory": str,
+    }
+    return {
+        key: value if "{{$" in str(value) else readers[key](value)
+        for key, value in written.items()
+        if value and value != "0"
+    }
+
+
+def _pool(
+    decision: Decision, role: Literal["primary", "worker"], replicas: int, hardware: _Hardware
+) -> Pool:
+    hardware = dict(hardware)
+    machine = machines.machines().get(hardware.get("machine_type", ""))
+    if machine and machine.built_in:
+        implied = dict(
+            zip(("accelerator_type", "accelerator_count"), machine.built_in, strict=True)
+        )
+        note = f"{machine.name} comes with {machine.built_in[1]} {machine.built_in[0]}: filled in"
+        if not implied.keys() <= hardware.keys() and note not in decision.notes:
+            decision.notes.append(note)
+        hardware = {**implied, **hardware}
+    if hardware.get("accelerator_count") == 0:
+        hardware.pop("accelerator_type", None)
+    settings = decision.settings
+    nproc = getattr(settings, f"{role}_pool").nproc_per_node or settings.nproc_per_node
+    gpus = hardware.get("accelerator_count", 0)
+    return Pool(role, replicas, max(gpus, 1) if nproc == "auto" else nproc, **hardware)

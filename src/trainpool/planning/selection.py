@@ -1,0 +1,87 @@
+"""Find the tasks that a `distributed_training` block selects."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from trainpool.config.block import Block, Selector, fold, is_glob, matches
+from trainpool.errors import InputError, did_you_mean, listing
+from trainpool.ir import mark
+from trainpool.ir.pipeline import Pipeline, Task
+
+
+def select(pipeline: Pipeline, block: Block) -> list[Task]:
+    if block.place is None:
+        return []
+    steps = [task for task in pipeline.tasks if can_be_selected(task)]
+    selectors = block.selectors()
+    if not selectors:
+        example = next((task.name for task in steps if "train" in task.name), "TASK")
+        raise InputError(
+            f"{block.place}: distributed_training selects no task. Add `enabled_for_node_names: "
+            f"[{example}]`. The tasks are {listing(_names(steps))}."
+        )
+    by_name: dict[str, list[Task]] = defaultdict(list)
+    for task in steps:
+        for name in task.names:
+            by_name[fold(name)].append(task)
+    chosen: set[Task] = set()
+    for selector in selectors:
+        if selector.is_tag:
+            found = [task for task in steps if matches(selector.text, tags_of(task))]
+        elif is_glob(selector.text):
+            found = [task for task in steps if matches(selector.text, task.names)]
+        else:
+            found = by_name.get(fold(selector.text), [])
+        if not found:
+            raise selector.setting.error(_why_nothing(selector, pipeline, steps))
+        chosen.update(found)
+    return [task for task in steps if task in chosen]
+
+
+def can_be_selected(task: Task) -> bool:
+    ordinary = bool(task.container) and not task.is_google_launcher and not task.is_volume_step
+    return ordinary or mark.read(task) is not None
+
+
+def tags_of(task: Task) -> list[str]:
+    marked = mark.read(task)
+    return marked.tags if marked else task.tags
+
+
+def left_out(pipeline: Pipeline, selected: list[Task]) -> list[str]:
+    """KFP calls a component's second use `train-2`, which a selector for `train` misses."""
+    stems, chosen = {_stem(task.name): task.name for task in reversed(selected)}, set(selected)
+    return [
+        f"{task.path} is not selected, though it is named like another use of "
+        f"{stems[_stem(task.name)]}. To take both, select {_stem(task.name)}*."
+        for task in pipeline.tasks
+        if task not in chosen and _stem(task.name) in stems and can_be_selected(task)
+    ]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"-\d+$", "", name)
+
+
+def _names(tasks: list[Task]) -> list[str]:
+    return sorted({task.name for task in tasks})
+
+
+def _why_nothing(selector: Selector, pipeline: Pipeline, steps: list[Task]) -> str:
+    text = selector.text
+    if selector.is_tag:
+        tags = sorted({tag for task in steps for tag in tags_of(task)})
+        known = f" The tags are {listing(tags)}." if tags else ""
+        remedy = f' Tag one with trainpool.tag(task, "{text}").'
+        return f"no task has the tag {text}.{did_you_mean(text, tags) or remedy}{known}"
+    for task in pipeline.tasks:
+        if matches(text, task.names) and task.is_group:
+            inside = _names([step for step in steps if task in step.ancestors])
+            return f"{task.name} is a group of tasks. Name those inside it: {listing(inside)}."
+        if matches(text, task.names):
+            what = "one of Google's launcher steps" if task.is_google_launcher else "no container"
+            return f"{task.name} is {what}, so there is nothing to distribute. Select another task."
+    hint = did_you_mean(fold(text), [name for task in steps for name in task.names])
+    return f"no task matches {text}.{hint} The tasks are {listing(_names(steps))}."

@@ -1,0 +1,94 @@
+"""Choose the folder that ranks get as TRAINPOOL_CHECKPOINT_DIR."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from . import variables
+from .errors import Problem
+from .placeholders import local_path
+from .spec import HIDDEN, LOOP_ITEM, Spec
+from .work import Checkpoints
+
+
+def choose(spec: Spec, command: list[str], executor_input: Mapping[str, Any]) -> Checkpoints | None:
+    try:
+        if spec.checkpoint_dir:
+            key = _key(spec.path, command, executor_input.get("inputs", {}))
+            return claim(os.path.join(_mounted(spec.checkpoint_dir), spec.task, key))
+        if spec.shared_outputs:
+            outputs = os.path.dirname(local_path(executor_input["outputs"]["outputFile"]))
+            folder = os.path.join(outputs, "trainpool-checkpoints")
+            os.makedirs(folder, exist_ok=True)
+            return Checkpoints(folder)
+    except OSError as error:
+        raise Problem(f"cannot prepare the checkpoint folder: {error}") from None
+    return None
+
+
+def claim(wanted: str) -> Checkpoints:
+    """Take the folder, or a numbered twin while an identical execution is using it."""
+    for number in itertools.count(1):
+        folder = wanted if number == 1 else f"{wanted}-{number}"
+        os.makedirs(folder, exist_ok=True)
+        # Left open, so that the lock lasts exactly as long as this process.
+        lock = os.open(os.path.join(folder, ".trainpool-lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            os.close(lock)
+        except OSError:
+            break  # A file system without locks.
+    # A new name each time: network file systems remember that a name was not found.
+    witness = os.path.join(folder, f".trainpool-witness-{os.urandom(8).hex()}")
+    open(witness, "w").close()
+    return Checkpoints(folder, witness)
+
+
+def _mounted(folder: str) -> str:
+    path = local_path(folder)
+    stand_in = os.environ.get(variables.GCS_ROOT)
+    if stand_in and path.startswith(("/gcs/", "/mnt/nfs/")) and not os.path.isdir(path):
+        return os.path.join(stand_in, path.removeprefix("/gcs/").lstrip("/"))
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _key(path: str, command: list[str], inputs: Mapping[str, Any]) -> str:
+    parameters = {
+        name: value
+        for name, value in inputs.get("parameterValues", {}).items()
+        if name.startswith(LOOP_ITEM) or not name.startswith(HIDDEN)
+    }
+    artifacts = {
+        name: [[a.get("metadata", {}), *_identity(a["uri"])] for a in listed.get("artifacts", [])]
+        for name, listed in inputs.get("artifacts", {}).items()
+    }
+    text = json.dumps([path, command, parameters, artifacts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _identity(uri: str) -> Iterator[object]:
+    """A local run makes each artifact anew under a new name, so there its bytes count."""
+    run_dir = os.environ.get(variables.RUN_DIR)
+    remade = bool(run_dir and uri.startswith(run_dir + os.sep))
+    if not remade:
+        yield uri
+    nested = (os.path.join(at, name) for at, _, names in os.walk(uri) for name in names)
+    for path in [uri] if os.path.isfile(uri) else sorted(nested):
+        yield path[len(uri) :]
+        yield _digest(path) if remade else [os.path.getsize(path), os.path.getmtime(path)]
+
+
+def _digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,53 @@
+"""What every way into the runtime shares: a scratch folder, and an orderly exit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from typing import NoReturn
+
+from . import variables
+from .errors import Problem
+from .logs import write
+from .replica import Replica
+from .spec import Policy
+from .topology import Seat
+from .verdict import Verdict
+from .work import Job, Work
+
+_SILENCE_S = 30.0
+
+
+def run_replica(
+    task: str, job_id: str, seat: Seat, nproc: int, policy: Policy, work: Work, scratch: str
+) -> Verdict:
+    try:
+        silence_s = float(os.environ.get(variables.PEER_TIMEOUT) or _SILENCE_S)
+    except ValueError:
+        raise Problem(f"{variables.PEER_TIMEOUT} must be a number of seconds.") from None
+    record_dir = os.environ.get(variables.RECORD_DIR)
+    job = Job(task, job_id, seat, nproc, policy, work, scratch, record_dir, max(silence_s, 2.0))
+    return Replica(job).run()
+
+
+def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None = None) -> NoReturn:
+    """Call `body` with a scratch folder, report how it ended, and exit with its code."""
+    scratch = scratch or tempfile.mkdtemp(prefix="trainpool-")
+    record_dir = os.environ.get(variables.RECORD_DIR)
+    try:
+        verdict = body(scratch)
+    except (Problem, OSError) as error:
+        verdict = Verdict(1, f"{task} failed: {error}")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    # Where a record is kept, its reader shows the report, once for all replicas.
+    if not record_dir:
+        write(2, f"{verdict.report}\n".encode(errors="replace") if verdict.report else b"")
+    elif not verdict.rejoin:
+        with contextlib.suppress(OSError):
+            verdict.save(record_dir)
+    # Threads may be blocked in a name lookup, and teardown only costs time.
+    os._exit(verdict.code)

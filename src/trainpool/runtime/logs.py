@@ -1,0 +1,132 @@
+"""Carry the ranks' output as whole, labelled lines, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import select
+import threading
+import time
+from collections.abc import Sequence
+
+from .processes import in_thread
+
+_CHUNK = 1 << 16
+_MAX_LINE = 1 << 16
+_TAIL = 1 << 15
+_REDRAW_S = 5.0
+_OVERDRAWN = re.compile(rb"(?m)^.*\r(?=[^\r\n])|\r+$")
+_WRITING = threading.Lock()
+
+
+def write(fd: int, data: bytes) -> None:
+    """Write all of `data` in one piece. A reader that went away must not end the training."""
+    view = memoryview(data)
+    with _WRITING, contextlib.suppress(OSError):
+        while view:
+            try:
+                view = view[os.write(fd, view) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+
+
+def say(text: str) -> None:
+    """Print the runtime's own words."""
+    write(2, f"[trainpool] {text}\n".encode(errors="replace"))
+
+
+class Lines:
+    """Cuts a byte stream into lines of valid UTF-8, each with a prefix."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix.encode()
+        self._pending = b""
+        self._drawn = time.monotonic()
+
+    def feed(self, data: bytes) -> bytes:
+        whole, newline, self._pending = (self._pending + data).rpartition(b"\n")
+        whole += newline
+        # A progress bar redraws one line. Keep its latest state, and show that now and then.
+        redraw = self._pending.rstrip(b"\r").rfind(b"\r")
+        if redraw >= 0:
+            self._pending = self._pending[redraw + 1 :]
+            if time.monotonic() - self._drawn > _REDRAW_S:
+                self._drawn = time.monotonic()
+                whole += self._pending + b"\n"
+        if len(self._pending) > _MAX_LINE:
+            whole += self._pending + b"\n"
+            self._pending = b""
+        return self._label(whole)
+
+    def flush(self) -> bytes:
+        return self.feed(b"\n") if self._pending else b""
+
+    def _label(self, whole: bytes) -> bytes:
+        if not whole:
+            return b""
+        if b"\r" in whole:
+            whole = _OVERDRAWN.sub(b"", whole)
+        whole = whole.decode(errors="replace").encode()
+        return self._prefix + whole[:-1].replace(b"\n", b"\n" + self._prefix) + b"\n"
+
+
+class Stream:
+    """The stdout or stderr of one rank, read through a named pipe."""
+
+    def __init__(self, path: str, rank: int, destination: int, log_file: str | None) -> None:
+        os.mkfifo(path)
+        # Holding the writing end too means no end-of-file before the rank has opened it.
+        self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self.size = 0
+        self._tail = b""
+        self._lines = Lines(f"[rank {rank}] ")
+        self._destination = destination
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        self._log = os.open(log_file, flags, 0o666) if log_file else None
+        self._lock = threading.Lock()
+
+    def pull(self, size: int = _CHUNK) -> None:
+        with self._lock, contextlib.suppress(BlockingIOError):
+            data = os.read(self.fd, size)
+            self.size += len(data)
+            self._tail = (self._tail + data)[-_TAIL:]
+            if self._log is not None:
+                write(self._log, data)
+            write(self._destination, self._lines.feed(data))
+
+    def tail(self) -> str:
+        """The end of all that the rank has written so far."""
+        self.pull(1 << 20)
+        return _OVERDRAWN.sub(b"", self._tail).decode(errors="replace")
+
+    def close(self) -> None:
+        self.pull(1 << 20)
+        write(self._destination, self._lines.flush())
+        os.close(self.fd)
+        if self._log is not None:
+            os.close(self._log)
+
+
+class Pump:
+    """Empties streams in the background until it is closed."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = {stream.fd: stream for stream in streams}
+        self._closed, self._close = os.pipe()
+        self._thread = in_thread(self._run)
+
+    def _run(self) -> None:
+        while True:
+            readable = select.select([self._closed, *self._streams], [], [])[0]
+            if self._closed in readable:
+                return
+            for fd in readable:
+                self._streams[fd].pull()
+
+    def close(self) -> None:
+        os.close(self._close)
+        self._thread.join()
+        os.close(self._closed)
+        for stream in self._streams.values():
+            stream.close()

@@ -1,0 +1,62 @@
+"""Addresses, ports and interfaces."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import socket
+import struct
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def reserve(loopback: bool, port: int = 0) -> socket.socket:
+    """Bind a port without listening.
+
+    Nobody is given the port by chance while the socket is open, yet on Linux the server that it
+    is meant for can still bind it.
+    """
+    both = not loopback and socket.has_dualstack_ipv6()
+    holder = socket.socket(socket.AF_INET6 if both else socket.AF_INET)
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if both:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.bind((LOOPBACK if loopback else "", port))
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
+def host_of(address: tuple[str, int]) -> str:
+    """The host of a socket address, with IPv4 written as IPv4."""
+    return address[0].removeprefix("::ffff:")
+
+
+def interface_of(host: str) -> str | None:
+    """The name of the interface that has this address."""
+    names = [name for _, name in socket.if_nameindex()]
+    if is_loopback(host):
+        return next((name for name in names if name in ("lo", "lo0")), None)
+    if ":" in host:
+        packed = ipaddress.ip_address(host.partition("%")[0]).packed.hex()
+        with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+            return next((row.split()[-1] for row in table if row.startswith(packed)), None)
+        return None
+    with socket.socket() as asker:
+        for name in names:
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(asker, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == host:
+                    return name
+    return None

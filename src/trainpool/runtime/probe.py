@@ -1,0 +1,100 @@
+"""Report on a rank from inside it, with no change to the user's code.
+
+Installed as `sitecustomize` in the ranks' Python. It leaves files that start with the stem in
+$_TRAINPOOL_PROBE: `.pid`, `.raised` for an uncaught exception, and, where hangs are watched for,
+`.progress` and `.stack`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+STEM = "_TRAINPOOL_PROBE"
+INTERVAL = "_TRAINPOOL_PROBE_INTERVAL"
+_TAKEN = "_TRAINPOOL_PROBE_TAKEN"
+
+
+def _leave(path: str, text: str) -> None:
+    try:
+        with open(f"{path}.{os.getpid()}", "w", errors="replace") as file:
+            file.write(text)
+        os.replace(file.name, path)
+    except OSError:
+        return
+
+
+def _record_exceptions(stem: str) -> None:
+    pid, previous = os.getpid(), sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: object) -> None:
+        if os.getpid() == pid:
+            import traceback
+
+            lines = traceback.format_exception(kind, error, error.__traceback__)
+            _leave(f"{stem}.raised", "".join(lines))
+        previous(kind, error, error.__traceback__)
+
+    sys.excepthook = hook
+
+
+def _collectives() -> int:
+    """How many collectives this process has reached. It stands still when one does not return."""
+    count = 0
+    try:
+        for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
+            for device in group._device_types:
+                count += group._get_backend(device)._get_sequence_number_for_group()
+    except Exception:  # No torch yet, or a backend that keeps no count.
+        return count
+    return count
+
+
+def _report_progress(stem: str, interval_s: float) -> None:
+    import time
+
+    seen = None
+    while True:
+        # Importing counts, so that a slow start is not taken for a hang.
+        state = (len(sys.modules), _collectives())
+        if state != seen:
+            seen = state
+            _leave(f"{stem}.progress", f"{os.getpid()} {state}")
+        time.sleep(interval_s)
+
+
+def _install(stem: str) -> None:
+    # Only the first Python below the launcher is the rank; later ones are its helpers.
+    first = os.environ.setdefault(_TAKEN, str(os.getpid())) == str(os.getpid())
+    if first:
+        _leave(f"{stem}.pid", str(os.getpid()))
+        _record_exceptions(stem)
+    if INTERVAL in os.environ:
+        import _thread
+        import faulthandler
+        import signal
+
+        _thread.start_new_thread(_report_progress, (stem, float(os.environ[INTERVAL])))
+        if first:
+            # SIGURG is ignored by default, and faulthandler answers even while the GIL is held.
+            stack = os.open(f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            faulthandler.register(signal.SIGURG, stack, all_threads=True)
+
+
+def _run_shadowed_sitecustomize() -> None:
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    if os.path.isdir(os.path.dirname(os.environ.get(STEM, ""))):
+        _install(os.environ[STEM])
+    _run_shadowed_sitecustomize()

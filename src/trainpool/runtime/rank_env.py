@@ -1,0 +1,56 @@
+"""The variables that ranks get beyond those that the launcher sets."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from . import network, variables
+from .link import Message
+from .work import Job
+
+# Left over from a platform or an outer launcher, these would steer torch's agent or the ranks.
+_STRAY_PREFIXES = ("PET_", "TORCHELASTIC_", "TORCH_ELASTIC_", variables.PRIVATE)
+_STRAY = ("NODE_RANK", variables.CHECKPOINT_DIR)
+
+
+def for_machine(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
+    env = {
+        name: value
+        for name, value in inherited.items()
+        if not name.startswith(_STRAY_PREFIXES) and name not in _STRAY
+    }
+    env.setdefault("PYTHONUNBUFFERED", "1")
+    env.setdefault("PYTHONFAULTHANDLER", "1")
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    # As under torchrun: ranks that share a machine would otherwise each take every core.
+    if job.nproc > 1 or (job.seat.replicas > 1 and job.seat.loopback):
+        env.setdefault("OMP_NUM_THREADS", "1")
+    return env
+
+
+def for_round(job: Job, start: Message, machine: Mapping[str, str]) -> list[dict[str, str]]:
+    """One mapping for each rank of this machine."""
+    index = job.seat.index
+    env = {
+        "TORCHELASTIC_RESTART_COUNT": str(start["round"]),
+        "TORCHELASTIC_MAX_RESTARTS": str(job.policy.max_restarts),
+        "PYTHONPATH": machine.get("PYTHONPATH", ""),
+    }
+    # Gloo advertises whatever this machine's name resolves to, which peers may not reach.
+    interface = network.interface_of(start["hosts"][index])
+    if interface and "GLOO_SOCKET_IFNAME" not in machine:
+        env["GLOO_SOCKET_IFNAME"] = interface
+    if start["checkpoints"]:
+        env[variables.CHECKPOINT_DIR] = start["checkpoints"]["folder"]
+    workers = [
+        f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        for host, ports in zip(start["hosts"], start["ports"])
+        for port in ports
+    ]
+    first = sum(start["nprocs"][:index])
+    # Vertex's own TF_CONFIG counts machines, and is absent with one.
+    return [
+        {**env, "TF_CONFIG": json.dumps({"cluster": {"worker": workers}, "task": task})}
+        for task in ({"type": "worker", "index": first + n} for n in range(job.nproc))
+    ]

@@ -1,0 +1,77 @@
+"""The description of one task that travels from the compiler to the replicas."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .errors import Problem
+
+FORMAT = 1
+
+# Inputs that the rewrite adds to a task start with this. User code never sees them.
+HIDDEN = "trainpool-"
+LOOP_ITEM = HIDDEN + "loop-"
+PROJECT = HIDDEN + "project"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a group of replicas is supervised."""
+
+    launcher: str = "torchrun"
+    max_restarts: int = 0
+    join_timeout_s: float = 2700.0
+    hang_timeout_s: float | None = None
+    timeout_s: float | None = None
+    grace_period_s: float = 30.0
+
+
+@dataclass(frozen=True)
+class Spec:
+    task: str
+    # Tells apart tasks of one name in different sub-pipelines.
+    path: str
+    # The component's own command and args, placeholders unresolved.
+    command: list[str]
+    # Processes on each replica, the primary first.
+    nprocs: list[int]
+    # Where a replica learns its place: "single", "local" or "vertex".
+    placement: str = "single"
+    policy: Policy = field(default_factory=Policy)
+    env: dict[str, str] = field(default_factory=dict)
+    env_templates: dict[str, str] = field(default_factory=dict)
+    secret_env: dict[str, str] = field(default_factory=dict)
+    # "environment" or "secret-manager".
+    secret_source: str = "environment"
+    # Shell scripts to source before the ranks start.
+    setup_scripts: list[str] = field(default_factory=list)
+    checkpoint_dir: str | None = None
+    # Whether the folder of the task's outputs is one that all replicas see and that lasts.
+    shared_outputs: bool = True
+    integer_inputs: list[str] = field(default_factory=list)
+    launcher_outputs: list[str] = field(default_factory=list)
+
+    def encode(self) -> str:
+        return pack({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def decode(cls, text: str) -> Spec:
+        fields = unpack(text)
+        found = fields.pop("format")
+        if found != FORMAT:
+            raise Problem(f"this step has format {found}, not {FORMAT}. Upgrade trainpool.")
+        return cls(**{**fields, "policy": Policy(**fields["policy"])})
+
+
+def pack(value: Any) -> str:
+    """Encode a value as text that no shell, platform or placeholder pass will alter."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode(), 9)).decode()
+
+
+def unpack(text: str) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(text)))

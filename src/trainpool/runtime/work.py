@@ -1,0 +1,56 @@
+"""What a group of replicas is asked to do, apart from how it is supervised."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from .spec import Policy
+from .topology import Seat
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: str
+    # A file that every replica must see, where the user chose the folder.
+    witness: str | None = None
+
+
+class Work(Protocol):
+    def prepare(self) -> Environment:
+        """Once on each machine. It may take minutes."""
+
+    def checkpoints(self) -> Checkpoints | None:
+        """Once, on the primary."""
+
+    def command(self, rank: int, folder: str) -> list[str]:
+        """For each rank of each round. `folder` is the round's own, on this machine."""
+
+    def publish(self) -> None:
+        """On the primary, once every rank of the group has succeeded."""
+
+    def clean_up(self) -> None:
+        """On each machine, however the task ended."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one replica needs to know."""
+
+    task: str
+    # Equal on the machines of one job, and different from any other job's.
+    id: str
+    seat: Seat
+    nproc: int
+    policy: Policy
+    work: Work
+    # A folder of this process's own, removed when it ends.
+    scratch: str
+    record_dir: str | None
+    silence_s: float

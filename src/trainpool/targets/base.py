@@ -1,0 +1,67 @@
+"""What a target must be able to do."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
+
+from trainpool.config import Config
+from trainpool.config.layers import merged
+from trainpool.config.schema import Section
+from trainpool.config.settings import build, needed
+from trainpool.errors import InputError
+from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.planning.decision import Decision
+from trainpool.results import RunStatus
+
+S = TypeVar("S", bound=Section)
+
+
+class Platform(Protocol):
+    """A service that runs whole pipelines."""
+
+    def submit(self, pipeline: Pipeline, parameters: Mapping[str, Any]) -> str:
+        """Start exactly one run, and return its id."""
+
+    def url(self, run_id: str) -> str: ...
+
+    def status(self, run_id: str) -> RunStatus: ...
+
+    def cancel(self, run_id: str) -> None: ...
+
+
+class Target(abc.ABC):
+    name: str
+    # What the plan says cannot be known offline.
+    unchecked: tuple[str, ...] = ()
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    def check(self, decision: Decision) -> None:
+        """Refuse what cannot be honoured, complete the rest, and note what is left out."""
+
+    @abc.abstractmethod
+    def rewrite(self, decision: Decision) -> Json:
+        """Return the task's new container. The task's component is its own, and may be edited."""
+
+    def check_pipeline(self, pipeline: Pipeline) -> list[str]:
+        """Notes about the pipeline as a whole."""
+        return []
+
+    def platform(self) -> Platform:
+        raise InputError(
+            f"the target is {self.name}, which has no service to take runs. Use `trainpool run`, "
+            "or set `target` to vertex or kubeflow."
+        )
+
+    def section(self, kind: type[S], *keys: str) -> S:
+        """The top-level section named after this target, or only some keys of it."""
+        found = merged(self.config, self.name).items()
+        return build(kind, {p[1:]: needed(s) for p, s in found if not keys or p[1] in keys})
+
+    def place(self, key: str) -> str:
+        found = [s.place for p, s in merged(self.config, self.name).items() if p[1] == key]
+        return f"{found[0] if found else 'config'}: {self.name}.{key}"

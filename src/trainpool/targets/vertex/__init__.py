@@ -1,0 +1,81 @@
+"""Vertex AI: a job is a CustomJob, started by Google's own launcher step."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from trainpool import machines
+from trainpool.config.schema import VertexRuns
+from trainpool.errors import listing
+from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.planning.decision import Decision
+from trainpool.runtime.spec import PROJECT
+from trainpool.targets import wrapping
+from trainpool.targets.base import Platform, Target
+from trainpool.targets.vertex import custom_job, hardware, options
+
+_NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
+_FROM_THE_RUN = ("service_account", "network", "encryption_spec_key_name")
+
+
+class Vertex(Target):
+    name = "vertex"
+    unchecked = (
+        "quota, and whether the region has these machines",
+        "permissions, and that images, networks, secrets and reservations exist",
+    )
+
+    def check(self, decision: Decision) -> None:
+        if decision.is_job:
+            self._inherit_from_run(decision)
+        hardware.check(decision)
+        options.check(decision)
+
+    def rewrite(self, decision: Decision) -> Json:
+        task, secrets = decision.task, bool(decision.settings.secret_env)
+        if secrets or decision.is_job:
+            custom_job.add_run_input(task, PROJECT)
+        spec = wrapping.make_spec(
+            decision,
+            placement="vertex",
+            secret_source="secret-manager" if secrets else "environment",
+            launcher_outputs=[options.RESOURCES_OUTPUT] if decision.is_job else [],
+        )
+        specs = [
+            replace(spec, setup_scripts=[_NCCL_SCRIPT] * machines.has_trait(p.machine_type, "rdma"))
+            for p in decision.pools
+        ]
+        if decision.is_job:
+            return custom_job.launcher(decision, specs)
+        options.check_size(decision, wrapping.runtime_command(task, spec))
+        container = wrapping.step_container(decision, spec)
+        return wrapping.with_resources(container, hardware.step_limits(decision.pools[0]))
+
+    def check_pipeline(self, pipeline: Pipeline) -> list[str]:
+        names = [task.path for task in pipeline.tasks if task.kubernetes]
+        problem = f"Vertex cannot run the kfp-kubernetes settings of {listing(names)}"
+        return [f"{problem}, so `submit` will refuse this pipeline."] if names else []
+
+    def platform(self) -> Platform:
+        from trainpool.targets.vertex.client import VertexPipelines
+
+        return VertexPipelines(self.section(VertexRuns), self.place)
+
+    def _inherit_from_run(self, decision: Decision) -> None:
+        """As a standard step, the task would have had the run's account, network and key."""
+        run, settings = self.section(VertexRuns, *_FROM_THE_RUN), decision.settings
+        job = settings.vertex
+        own = {key: getattr(job, key, None) for key in _FROM_THE_RUN}
+        own["service_account"] = settings.service_account
+        own["network"] = job.network or job.psc_interface_config.network_attachment
+        taken = {key: getattr(run, key) for key in own if getattr(run, key) and not own[key]}
+        for key in taken:
+            name = key if key == "service_account" else f"vertex.{key}"
+            decision.origins[name] = self.place(key).rpartition(": ")[0]
+            decision.notes.append(f"the job takes its {key} from the run's: {taken[key]}")
+        account = taken.pop("service_account", settings.service_account)
+        update = {"service_account": account, "vertex": job.model_copy(update=taken)}
+        decision.settings = settings.model_copy(update=update)
+
+
+TARGET = Vertex

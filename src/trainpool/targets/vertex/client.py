@@ -1,0 +1,227 @@
+"""Submit, follow and cancel runs on Vertex AI Pipelines, through Google's PipelineJob."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import yaml
+
+from trainpool.config.schema import VertexRuns
+from trainpool.errors import InputError, TrainpoolError, listing
+from trainpool.ir.pipeline import Pipeline
+from trainpool.results import RunStatus, State, worst_by_name
+from trainpool.targets.vertex import options
+
+try:
+    import google.auth
+    from google.api_core import exceptions, retry
+    from google.auth import exceptions as auth_exceptions
+    from google.cloud import aiplatform, storage  # type: ignore[attr-defined]
+except ImportError:
+    raise InputError(
+        "Vertex runs need google-cloud-aiplatform. Install trainpool with its `vertex` extra: "
+        'pip install ".[vertex]" in a clone.'
+    ) from None
+
+_LOG = logging.getLogger("trainpool")
+_FULL_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/pipelineJobs/([^/]+)")
+_REQUEST_S = 60.0
+_STATES: dict[str, State] = {
+    **dict.fromkeys(("RUNNING", "CANCELLING", "CANCEL_PENDING", "PAUSED"), "running"),
+    **dict.fromkeys(("SKIPPED", "NOT_TRIGGERED"), "skipped"),
+    "SUCCEEDED": "succeeded",
+    "FAILED": "failed",
+    "CANCELLED": "cancelled",
+}
+
+
+def _is_transient(error: Exception) -> bool:
+    answered = isinstance(error, exceptions.GoogleAPICallError)
+    return isinstance(error, exceptions.ServerError) if answered else isinstance(error, OSError)
+
+
+_RETRY = retry.Retry(_is_transient, initial=0.5, maximum=8.0, timeout=_REQUEST_S)
+
+
+class VertexPipelines:
+    def __init__(self, settings: VertexRuns, place: Callable[[str], str]) -> None:
+        self._settings = settings
+        self._place = place
+        self._credentials: Any = None
+        options.check_forms(dict(settings), self._refuse)
+        options.check_labels(settings.labels, self._refuse)
+
+    def submit(self, pipeline: Pipeline, parameters: Mapping[str, Any]) -> str:
+        settings = self._settings
+        root = settings.pipeline_root or pipeline.spec.get("defaultPipelineRoot")
+        if not root:
+            raise self._refuse("pipeline_root", "it is not set. Give a gs://BUCKET/FOLDER.")
+        options.check_forms({"pipeline_root": root}, self._refuse)
+        _refuse_kubernetes_settings(pipeline)
+        stem = re.sub(r"^[^a-z]+|[^a-z0-9-]+", "", pipeline.name.lower())[:80] or "run"
+        run_id = f"{stem}-{time.strftime('%Y%m%d%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+        with self._session(run_id), tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+            self._check_bucket(root)
+            if settings.experiment:
+                aiplatform.Experiment.get_or_create(settings.experiment)
+            yaml.dump(pipeline.spec, file, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper))
+            file.flush()
+            job = aiplatform.PipelineJob(
+                display_name=pipeline.name[:128],
+                template_path=file.name,
+                job_id=run_id,
+                pipeline_root=root,
+                parameter_values=dict(parameters),
+                enable_caching=settings.enable_caching,
+                encryption_spec_key_name=settings.encryption_spec_key_name,
+                labels=settings.labels,
+            )
+            self._create(job, run_id)
+        return run_id
+
+    def url(self, run_id: str) -> str:
+        project, region, name = self._locate(run_id)
+        console = "https://console.cloud.google.com/vertex-ai"
+        return f"{console}/locations/{region}/pipelines/runs/{name}?project={project}"
+
+    def status(self, run_id: str) -> RunStatus:
+        with self._session(run_id):
+            job = self._get(run_id).gca_resource
+        details = sorted(job.job_detail.task_details, key=lambda task: task.task_name)
+        # The entry without a parent is the pipeline itself.
+        tasks = [(t.task_name, _state(t.state.name)) for t in details if t.parent_task_id]
+        causes = [f"{t.task_name}: {t.error.message}" for t in details if t.error.message]
+        error = "\n".join([job.error.message, *causes]).strip() or None
+        state = _state(job.state.name.removeprefix("PIPELINE_STATE_"))
+        return RunStatus(run_id, self.url(run_id), state, worst_by_name(tasks), error)
+
+    def cancel(self, run_id: str) -> None:
+        with self._session(run_id):
+            _RETRY(self._get(run_id).cancel)()
+
+    def _get(self, run_id: str) -> Any:
+        name = "projects/{}/locations/{}/pipelineJobs/{}".format(*self._locate(run_id))
+        return aiplatform.PipelineJob.get(name)
+
+    def _create(self, job: Any, run_id: str) -> None:
+        """Every attempt has the same id, so Vertex itself refuses a second run."""
+        settings = self._settings
+
+        def attempt() -> None:
+            with contextlib.suppress(exceptions.Conflict):
+                job.submit(settings.service_account, settings.network, None, _REQUEST_S)
+
+        # Left alone, submit() creates a missing bucket and edits its policy, unasked.
+        creator = "create_gcs_bucket_for_pipeline_artifacts_if_it_does_not_exist"
+        try:
+            with mock.patch(f"google.cloud.aiplatform.utils.gcs_utils.{creator}"):
+                _RETRY(attempt)()
+        except (exceptions.RetryError, KeyboardInterrupt):
+            _LOG.warning("the run may have started. Check with: trainpool status %s", run_id)
+            raise
+        if settings.experiment:
+            try:
+                self._get(run_id)._associate_to_experiment(settings.experiment)
+            except (exceptions.GoogleAPIError, RuntimeError, ValueError, OSError) as error:
+                # The run is going, and its id must reach the user.
+                _LOG.warning("%s was not filed under %s: %s", run_id, settings.experiment, error)
+
+    def _check_bucket(self, root: str) -> None:
+        settings, name = self._settings, root.split("/")[2]
+        client = storage.Client(project=settings.project, credentials=self._credentials)
+        # The run's account needs the bucket; the person who submits may not be allowed to look.
+        with contextlib.suppress(exceptions.Forbidden):
+            if not client.bucket(name).exists(timeout=_REQUEST_S, retry=_RETRY):
+                raise self._refuse(
+                    "pipeline_root",
+                    f"the bucket {name} does not exist, and trainpool creates none. Run: gcloud "
+                    f"storage buckets create gs://{name} --project {settings.project} "
+                    f"--location {settings.region}",
+                )
+
+    def _locate(self, run_id: str) -> tuple[str, str, str]:
+        if full := _FULL_NAME.fullmatch(run_id):
+            return full[1], full[2], full[3]
+        if not re.fullmatch(r"[a-z][-a-z0-9]{0,127}", run_id):
+            raise InputError(
+                f"{run_id} is not a Vertex run's id. Give the one that submit printed."
+            )
+        for key in ("project", "region"):
+            if not getattr(self._settings, key):
+                raise self._refuse(key, f"it is not set. Add it, or pass --set vertex.{key}=VALUE.")
+        return str(self._settings.project), str(self._settings.region), run_id
+
+    def _refuse(self, key: str, problem: str) -> InputError:
+        section, dot, rest = key.partition(".")
+        return InputError(f"{self._place(section)}{dot}{rest}: {problem}")
+
+    @contextlib.contextmanager
+    def _session(self, run_id: str) -> Iterator[None]:
+        """Google's settings are global to the process, so the caller's are put back after."""
+        project, region, _ = self._locate(run_id)
+        defaults = aiplatform.initializer.global_config
+        saved, silenced = dict(vars(defaults)), logging.root.manager.disable
+        logging.disable(max(silenced, logging.INFO))
+        try:
+            if self._credentials is None:
+                scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+                self._credentials, _ = google.auth.default(scopes=scopes)
+            type(defaults).__init__(defaults)
+            aiplatform.init(
+                project=project,
+                location=region,
+                credentials=self._credentials,
+                api_endpoint=self._settings.api_endpoint,
+                api_transport="rest",
+            )
+            yield
+        except (exceptions.GoogleAPIError, auth_exceptions.GoogleAuthError, OSError) as error:
+            raise TrainpoolError(_explain(error, project, region)) from error
+        finally:
+            vars(defaults).update(saved)
+            logging.disable(silenced)
+
+
+def _state(name: str) -> State:
+    return _STATES.get(name, "pending")
+
+
+def _refuse_kubernetes_settings(pipeline: Pipeline) -> None:
+    if pipeline.platform:
+        owners = [f"{t.path} ({listing(t.kubernetes)})" for t in pipeline.tasks if t.kubernetes]
+        raise InputError(
+            f"{pipeline.origin}: Vertex cannot run the Kubernetes settings of "
+            f"{listing(owners) or 'its pipeline_config'}. Remove them, or use `target: kubeflow`."
+        )
+
+
+def _explain(error: Exception, project: str, region: str) -> str:
+    if isinstance(error, exceptions.RetryError):
+        error = error.cause
+    said = re.sub(r"^\w+ https?://\S+: ", "", str(getattr(error, "message", error))).strip()
+    said = said.partition("\n")[0][:400].rstrip(".")
+    if isinstance(error, auth_exceptions.TransportError | OSError | exceptions.ServerError):
+        return f"cannot reach Vertex AI: {said}. Check the network, and try again."
+    if isinstance(error, auth_exceptions.GoogleAuthError | exceptions.Unauthorized):
+        return (
+            "no valid Google credentials were found. Run: gcloud auth application-default login, "
+            "or set GOOGLE_APPLICATION_CREDENTIALS."
+        )
+    if isinstance(error, exceptions.TooManyRequests):
+        return f"a quota in {region} is used up: {said}. Wait, raise it, or use another region."
+    if isinstance(error, exceptions.Forbidden):
+        return (
+            f"Vertex refused (403): {said}. You need roles/aiplatform.user on {project}, "
+            "roles/iam.serviceAccountUser on the run's account, and the Vertex AI API enabled."
+        )
+    if isinstance(error, exceptions.NotFound):
+        return f"not found in {project}, {region}: {said}. Check the id, project and region."
+    return f"Vertex refused: {said}."

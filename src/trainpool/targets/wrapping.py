@@ -1,0 +1,133 @@
+"""Put a task's command under the runtime. Every target's rewrite starts from here."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from trainpool.config.values import memory_bytes
+from trainpool.ir.pipeline import Json, Task
+from trainpool.planning.decision import Decision
+from trainpool.results import Pool
+from trainpool.runtime.placeholders import RUN_LEVEL
+from trainpool.runtime.spec import HIDDEN, LOOP_ITEM, Policy, Spec
+from trainpool.targets.bundle import boot_command
+
+EXECUTOR_INPUT = "{{$}}"
+
+
+def make_spec(decision: Decision, **fields: Any) -> Spec:
+    """Also gives the task the hidden inputs that the runtime will look for."""
+    task, settings = decision.task, decision.settings
+    # The platforms drop an empty variable, and splice a placeholder into JSON unescaped.
+    templates = {name: value for name, value in task.env.items() if not value or "{{$" in value}
+    for name in sorted(set(RUN_LEVEL.findall(" ".join([*task.command, *templates.values()])))):
+        hidden = HIDDEN + name.replace("_", "-")
+        task.define("input", "parameters", hidden, {"parameterType": "STRING"})
+        task.bind("parameters", hidden, {"runtimeValue": {"constant": f"{{{{$.{name}}}}}"}})
+    if settings.checkpoint_dir:
+        task.pipeline.pass_loop_items(task, LOOP_ITEM)
+    policy = Policy(
+        launcher=settings.launcher,
+        max_restarts=settings.max_restarts,
+        join_timeout_s=settings.join_timeout,
+        hang_timeout_s=settings.hang_timeout,
+        timeout_s=settings.timeout,
+        grace_period_s=settings.grace_period,
+    )
+    integers = [n for n, d in task.inputs.items() if d.get("parameterType") == "NUMBER_INTEGER"]
+    return Spec(
+        task=task.name,
+        path=task.path,
+        command=task.command,
+        nprocs=decision.nprocs,
+        policy=policy,
+        env=settings.env,
+        env_templates=templates,
+        secret_env=settings.secret_env,
+        checkpoint_dir=settings.checkpoint_dir,
+        integer_inputs=sorted(integers),
+        **fields,
+    )
+
+
+def interpreter(task: Task) -> str:
+    """A command that starts with a Python names the one that has torch."""
+    first = task.command[0]
+    return first if re.fullmatch(r"python(3[.\d]*)?", os.path.basename(first)) else "python3"
+
+
+def runtime_command(task: Task, spec: Spec) -> list[str]:
+    """All but the last argument, which is the executor input."""
+    unused = {"local"} if spec.placement != "local" else set()
+    unused |= {"torchrun"} if spec.policy.launcher == "direct" else set()
+    unused |= {"secret_manager"} if spec.secret_source != "secret-manager" else set()
+    command = boot_command(interpreter(task), "main", frozenset(unused))
+    if any("kfp.dsl.executor_main" in part for part in task.command):
+        # kfp.local takes a command without this name for a container component, and refuses it.
+        command[2] += "# The ranks run kfp.dsl.executor_main.\n"
+    return [*command, spec.encode()]
+
+
+def container_env(decision: Decision) -> list[dict[str, str]]:
+    """For people and for the platform. The exact values travel in the spec."""
+    settings = decision.settings
+    own = {name: value for name, value in decision.task.env.items() if "{{$" not in value}
+    # Kubernetes and Vertex expand $(NAME) in a value, and take $$ for $.
+    env = {**own, **{name: value.replace("$", "$$") for name, value in settings.env.items()}}
+    return [
+        {"name": name, "value": value}
+        for name, value in env.items()
+        if value and name not in settings.secret_env
+    ]
+
+
+def step_container(decision: Decision, spec: Spec) -> Json:
+    """The task's own container, with the runtime around its command."""
+    return {
+        **decision.task.container,
+        "image": decision.image,
+        "command": runtime_command(decision.task, spec),
+        "args": [EXECUTOR_INPUT],
+        "env": container_env(decision),
+    }
+
+
+def with_resources(container: Json, pool: Pool) -> Json:
+    """Set limits in both of KFP's spellings, since backends differ in which they read."""
+    cpu, memory = pool.cpu, pool.memory
+    resources = {k: v for k, v in container.get("resources", {}).items() if k != "accelerator"}
+    limits = {
+        "Cpu": cpu and (f"{cpu:g}", cpu),
+        "Memory": memory and (memory, memory_bytes(memory) / 1e9),
+    }
+    for name, limit in limits.items():
+        if limit:
+            old = name.lower()
+            resources[f"resource{name}Limit"], resources[f"{old}Limit"] = limit
+            # A request above its limit is refused; one from a parameter cannot be compared.
+            if resources.get(f"{old}Request", float("inf")) > limit[1]:
+                resources.pop(f"{old}Request", None)
+                resources.pop(f"resource{name}Request", None)
+    if pool.accelerator_count:
+        count = str(pool.accelerator_count)
+        resources["accelerator"] = {
+            "type": pool.accelerator_type,
+            "count": count,
+            "resourceType": pool.accelerator_type,
+            "resourceCount": count,
+        }
+    others = {key: value for key, value in container.items() if key != "resources"}
+    return {**others, "resources": resources} if resources else others
+
+
+def note_ignored_on_own_machines(decision: Decision) -> None:
+    """Where no platform provides containers, hardware or pods."""
+    hardware = any(
+        p.machine_type or p.accelerator_count or p.cpu or p.memory for p in decision.pools
+    )
+    ignored = ["the hardware"] * hardware + ["the image"] * bool(decision.settings.image)
+    ignored += [f"kfp-kubernetes' {key}" for key in sorted(decision.task.kubernetes)]
+    if ignored:
+        decision.notes.append(f"ignored on this target: {', '.join(ignored)}")

@@ -1,0 +1,28 @@
+import os
+import uuid
+
+import pytest
+
+from tests.rigs import processes
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    """Each test has a folder of its own, and fails if it leaves a process behind."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(processes.OWNER, uuid.uuid4().hex)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for name in ("GCP_PROJECT", "GCP_REGION", "CLUSTER_SPEC", "RANK", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    owner = os.environ[processes.OWNER]
+    yield tmp_path
+    left = processes.survivors(owner, within_s=10)
+    for process in left:
+        processes.kill(process)
+    assert not left, f"left running: {left}"
+
+
+def pytest_collection_modifyitems(items):
+    # The longest first, so that the workers finish together.
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)

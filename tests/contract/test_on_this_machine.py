@@ -1,0 +1,35 @@
+import pytest
+
+import trainpool
+from tests import contract
+
+pytestmark = pytest.mark.slow
+UNEVEN = {"replicas": 2, "primary_pool": {"nproc_per_node": 1}, "worker_pool": {"nproc_per_node": 2}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "nprocs"),
+    [
+        ({"replicas": 2, "nproc_per_node": 2}, [2, 2]),
+        (UNEVEN, [1, 2]),
+        ({"replicas": 3, "enabled": False}, [1]),
+    ],
+    ids=["2x2", "1+2", "disabled"],
+)
+def test_local(settings, nprocs):
+    config = {"distributed_training": contract.block(**settings)}
+    result = trainpool.run(contract.PIPELINE, config, {"text": contract.TEXT})
+    contract.check(result.outputs, nprocs)
+    assert result.tasks["group"].world_size == sum(nprocs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nprocs"),
+    [({"replicas": 2, "nproc_per_node": 2}, [2, 2]), ({"vertex": {"strategy": "standard"}}, [1])],
+    ids=["2x2", "job-of-one"],
+)
+def test_vertex_rehearsal(settings, nprocs):
+    config = {"target": "vertex", "distributed_training": contract.block(**settings)}
+    plan = trainpool.compile(contract.PIPELINE, config, "vertex.yaml")
+    assert [task.runs_as for task in plan.tasks] == ["job"] * 3
+    contract.check(trainpool.run("vertex.yaml", None, {"text": contract.TEXT}).outputs, nprocs)
