@@ -75,9 +75,11 @@ train_digits = training_component(
     packages_to_install=["torch>=2.4", "safetensors"],
     additional_funcs=[classifier, read_rows, classification_loss],
 )
-def evaluate(model: Input[Model], dataset: Input[Dataset], metrics: Output[Metrics]) -> NamedTuple(
-    "Outputs", [("accuracy", float), ("loss", float)]
-):  # type: ignore[valid-type]
+def evaluate(
+    model: Input[Model],
+    dataset: Input[Dataset],
+    metrics: Output[Metrics],
+) -> NamedTuple("Outputs", [("accuracy", float), ("loss", float)]):  # type: ignore[valid-type]
     """Measure a trained classifier, in one process.
 
     Args:

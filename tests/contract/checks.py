@@ -1,5 +1,5 @@
-TEXT = "it's \"quoted\" back\\slash\nnew line é 日本 $HOME $$ $(id) ${local_rank} python3 `id` %s"
-IN_SOURCE = "it's \"quoted\" \\n é 日本 $HOME $$ $(id) ${local_rank} python3 `id`"
+TEXT = 'it\'s "quoted" back\\slash\nnew line é 日本 $HOME $$ $(id) ${local_rank} python3 `id` %s'
+IN_SOURCE = 'it\'s "quoted" \\n é 日本 $HOME $$ $(id) ${local_rank} python3 `id`'
 
 
 def block(**settings):

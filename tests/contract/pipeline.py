@@ -25,7 +25,7 @@ def group(
 
     import torch.distributed as dist
 
-    in_source = "it's \"quoted\" \\n é 日本 $HOME $$ $(id) ${local_rank} python3 `id`"
+    in_source = 'it\'s "quoted" \\n é 日本 $HOME $$ $(id) ${local_rank} python3 `id`'
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     names = ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"]

@@ -4,7 +4,11 @@ import trainpool
 from tests import contract
 
 pytestmark = pytest.mark.slow
-UNEVEN = {"replicas": 2, "primary_pool": {"nproc_per_node": 1}, "worker_pool": {"nproc_per_node": 2}}
+UNEVEN = {
+    "replicas": 2,
+    "primary_pool": {"nproc_per_node": 1},
+    "worker_pool": {"nproc_per_node": 2},
+}
 
 
 @pytest.mark.parametrize(

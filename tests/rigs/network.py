@@ -72,7 +72,9 @@ class Host:
         return subprocess.run(self.wrap(command), check=True, capture_output=True, text=True).stdout
 
     def ip(self, *arguments):
-        subprocess.run(["nsenter", "-t", str(self.pid), "-n", "ip", *map(str, arguments)], check=True)
+        subprocess.run(
+            ["nsenter", "-t", str(self.pid), "-n", "ip", *map(str, arguments)], check=True
+        )
 
     def path(self, inside):
         return Path(f"/proc/{self.pid}/root") / str(inside).lstrip("/")

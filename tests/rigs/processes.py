@@ -62,7 +62,7 @@ def rig_env():
 
 class Started:
     def __init__(self, command, env=None, cwd=None, **options):
-        self._out, self._err = (tempfile.TemporaryFile() for _ in range(2))
+        self._out, self._err = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         env = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", **(env or {})}
         options = {"stdin": subprocess.DEVNULL, "stdout": self._out, "stderr": self._err, **options}
         self.process = subprocess.Popen(list(map(str, command)), env=env, cwd=cwd, **options)

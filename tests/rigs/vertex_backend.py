@@ -53,7 +53,9 @@ def executor_input(ir, name, folder, parameters=None, artifacts=None):
         },
         "outputs": {
             "outputFile": f"{folder}/executor_output.json",
-            "parameters": {k: {"outputFile": f"{folder}/{k}"} for k in outputs.get("parameters", {})},
+            "parameters": {
+                k: {"outputFile": f"{folder}/{k}"} for k in outputs.get("parameters", {})
+            },
             "artifacts": {
                 key: artifact(key, f"{folder}/{key}", definition["artifactType"])
                 for key, definition in outputs.get("artifacts", {}).items()

@@ -24,7 +24,9 @@ class Scenario(vertex_backend.Job):
         block = {"enabled_for_node_names": "train", "replicas": 2, "nproc_per_node": 2, **settings}
         ir = vertex_backend.compile_to_ir(train, block)
         self.folder = Path(folder).absolute()
-        given = vertex_backend.executor_input(ir, "train", self.folder, {"orders": json.dumps(orders)})
+        given = vertex_backend.executor_input(
+            ir, "train", self.folder, {"orders": json.dumps(orders)}
+        )
         super().__init__(vertex_backend.payload_of(ir, "train", given), host)
 
     @property

@@ -54,7 +54,9 @@ CASES = {
     ),
     "raises and cannot exit": Case({"3": "raise_and_linger", "*": "train"}, RAISED),
     "raises after rank 0 has returned": Case({"3": "raise_late"}, RAISED),
-    "raises among stubborn peers": Case({"3": "raise_late", "0": "succeed", "*": "stubborn"}, RAISED),
+    "raises among stubborn peers": Case(
+        {"3": "raise_late", "0": "succeed", "*": "stubborn"}, RAISED
+    ),
     "is killed": Case(torch({"3": "get_killed", "*": "train"}), [ON_RANK_3 + "killed by SIGKILL"]),
     "segfaults": Case(
         {"3": "segfault", "*": "train"}, [ON_RANK_3 + "killed by SIGSEGV", "in segfault"], 139
@@ -257,7 +259,9 @@ def test_a_killed_runtime_leaves_nothing_and_spares_others(scenario, victim):
         (1, signal.SIGTERM, False),
     ],
 )
-def test_a_restarted_machine_rejoins_at_the_cost_of_one_restart(scenario, victim, number, with_torch):
+def test_a_restarted_machine_rejoins_at_the_cost_of_one_restart(
+    scenario, victim, number, with_torch
+):
     job = scenario({"torch": with_torch, "*@0": "train"}, max_restarts=1)
     group = job.start_all()
     all_say(group, "round 0")
@@ -279,7 +283,9 @@ def test_a_machine_that_is_cut_off_stops_by_itself(scenario, network):
     group = [job.start(n, QUICK_TO_GIVE_UP, on=host) for n, host in enumerate(hosts)]
     all_say(group, "armed")
     network.cut(hosts[1])
-    assert "failed on replica 1: the machine was lost: it was silent" in group[0].ends_with(1).stderr
+    assert (
+        "failed on replica 1: the machine was lost: it was silent" in group[0].ends_with(1).stderr
+    )
     assert "the primary was lost: it was silent" in group[1].ends_with(1).stderr
     assert job.result is None
 

@@ -1,0 +1,57 @@
+"""KFP's own prelude, with the real pip and a wheel made here."""
+
+import zipfile
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+from tests.rigs import vertex_backend
+
+pytestmark = pytest.mark.slow
+
+
+def job_installing(package):
+    @dsl.component(
+        base_image="python:3.11", packages_to_install=[package], install_kfp_package=False
+    )
+    def train() -> str:
+        import made_here
+
+        return made_here.WORD
+
+    block = {"enabled_for_node_names": "train", "replicas": 2, "nproc_per_node": 2}
+    ir = vertex_backend.compile_to_ir(train, {**block, "launcher": "direct"})
+    given = vertex_backend.executor_input(ir, "train", Path("outputs").absolute())
+    return vertex_backend.Job(vertex_backend.payload_of(ir, "train", given))
+
+
+def machine(name):
+    """Variables that make pip install into a folder of this machine's own."""
+    folder = Path(name).absolute()
+    pip = {"PIP_TARGET": str(folder), "PIP_NO_INDEX": "1", "PIP_LOG": f"{folder}.log"}
+    return {"TRAINPOOL_SKIP_INSTALL": "", "PYTHONPATH": str(folder), **pip}
+
+
+def test_pip_runs_once_on_each_machine():
+    wheel = Path("made_here-1-py3-none-any.whl").absolute()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("made_here.py", "WORD = 'installed'")
+        info = "made_here-1.dist-info"
+        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: made-here\nVersion: 1\n")
+        archive.writestr(
+            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr(f"{info}/RECORD", "")
+    job = job_installing(str(wheel))
+    for started in [job.start(number, machine(f"site{number}")) for number in (0, 1)]:
+        started.ends_with(0)
+    assert [Path(f"site{n}.log").read_text().count("Using pip") for n in (0, 1)] == [1, 1]
+    assert '"installed"' in Path("outputs/executor_output.json").read_text()
+
+
+def test_a_failed_install_fails_the_group_with_pips_words():
+    job = job_installing("no-such-package")
+    for started in [job.start(number, machine(f"site{number}")) for number in (0, 1)]:
+        report = started.ends_with(1).last_lines
+        assert "its install script exited with code 1" in report and "no-such-package" in report
