@@ -31,5 +31,5 @@ lint: .venv/dev-installed
 	touch $@
 
 .venv/dev-installed: .venv/demo-installed
-	$(INSTALL) -e ".[torch,vertex,dev]"
+	$(INSTALL) -e ".[torch,vertex,llm,dev]"
 	touch $@

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainpool.api import compile, distribute, plan, run, submit, tag
-    from trainpool.config import Config, load_config
+    from trainpool.config.layers import Config, load_config
     from trainpool.errors import InputError, RunFailed, TrainpoolError
     from trainpool.results import Plan, RunResult, RunStatus
     from trainpool.submission import Run
@@ -30,7 +30,7 @@ __all__ = [
     "submit",
     "tag",
 ]
-_HOMES = ("errors", "results", "config", "api")
+_HOMES = ("errors", "results", "config.layers", "api")
 
 
 def __getattr__(name: str) -> Any:

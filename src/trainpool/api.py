@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainpool.config import Config, Source, load_config
-from trainpool.config.layers import config_files, merged
+from trainpool.config.layers import Config, Source, config_files, load_config, merged
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
 from trainpool.ir import files, loading
@@ -54,7 +53,7 @@ def run(
     pipeline: Any, config: Source | None = None, parameters: Mapping[str, Any] | None = None
 ) -> RunResult:
     """Run on this machine, or on the ssh hosts; never in a cloud. A failed run raises."""
-    from trainpool.running import run_pipeline
+    from trainpool.running.runner import run_pipeline
 
     checked, loaded = _config(config), loading.load(pipeline)[0]
     done = rewrite(loaded, checked, here=True)

@@ -11,8 +11,8 @@ from kfp.dsl.base_component import BaseComponent
 from kfp.dsl.pipeline_task import PipelineTask, TaskState
 from kfp.pipeline_spec import pipeline_spec_pb2
 
-from trainpool.config import Config
 from trainpool.config.block import Block
+from trainpool.config.layers import Config
 from trainpool.errors import InputError
 from trainpool.ir.loading import from_object
 from trainpool.ir.pipeline import Pipeline

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from trainpool.config import Config
 from trainpool.config.block import Block
-from trainpool.config.layers import merged
+from trainpool.config.layers import Config, merged
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
 from trainpool.ir import mark
@@ -61,8 +60,8 @@ def rewrite(
 
 def _choose_target(config: Config, marks: dict[Task, mark.Mark], here: bool) -> str:
     wanted = configured_target(config)
-    if here:
-        return "ssh" if wanted == "ssh" else "local"
+    if here and "ssh" not in (wanted, *(found.target for found in marks.values())):
+        return "local"
     for task, found in marks.items():
         wanted = wanted or found.target
         if found.target != wanted:

@@ -14,7 +14,7 @@ def typed(
     x: float = 1.0,
     b: bool = False,
     items: list = [],
-    table: dict = {},  # noqa: B006
+    table: dict = {},
 ):
     train()
 

@@ -1,27 +1,30 @@
 import ast
-import base64
+import os
+import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
 
-from trainpool import runtime
+from trainpool import bundle, runtime
 from trainpool.components import packing
 from trainpool.minify import minify
-from trainpool.targets import bundle
 
 SOURCES = sorted(Path(runtime.__file__).parent.glob("*.py"))
 TRAVELLING = SOURCES + sorted(Path(packing.__file__).parent.glob("*/*.py"))
 
 
-def test_the_whole_of_it_fits_the_budget():
-    assert len(bundle.bundle("main", frozenset())) <= bundle.BUDGET
+@pytest.mark.parametrize("entry", ["main", "kube_step"])
+def test_each_compiled_role_fits_the_budget(entry):
+    assert len(bundle.bundle(entry, frozenset())) <= bundle.BUDGET
 
 
 def test_a_role_takes_only_what_it_needs():
-    text = zlib.decompress(base64.b64decode(bundle.bundle("main", frozenset({"local"})))).decode()
-    names = {module.split(" ")[0] for module in text.split("\0")}
+    command = bundle.boot_command(sys.executable, "main", frozenset({"local"}))
+    command[2] = command[2].replace("\nmain(folder)", "\nprint(folder)")
+    unpacked = subprocess.check_output(command, text=True, env={"TMPDIR": os.getcwd()})
+    names = {path.stem for path in Path(unpacked.strip()).rglob("*.py")}
+    assert not set("${}<>&\"'\\") & set(command[3])
     assert {"keeper", "rank", "probe", "guard"} <= names and not {"local", "fleet"} & names
 
 

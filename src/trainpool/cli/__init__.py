@@ -10,7 +10,7 @@ import sys
 import click
 
 from trainpool import __version__
-from trainpool.cli import pipelines
+from trainpool.cli import launch, pipelines
 from trainpool.errors import TrainpoolError
 
 
@@ -23,7 +23,7 @@ def cli() -> None:
     """Take a KFP training step from one machine to many with one config key."""
 
 
-for command in pipelines.COMMANDS:
+for command in (*pipelines.COMMANDS, launch.launch):
     cli.add_command(command)
 
 

@@ -15,7 +15,7 @@ import click
 from trainpool.errors import InputError
 
 if TYPE_CHECKING:
-    from trainpool.config import Config
+    from trainpool.config.layers import Config
 
 
 @dataclass(frozen=True)

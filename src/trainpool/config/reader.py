@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from trainpool.config.text import read_text
 from trainpool.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -19,12 +19,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
 KeyPath = tuple[str, ...]
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CORE_TAG = "tag:yaml.org,2002:"
 
 
@@ -42,27 +36,6 @@ class Document:
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.name}:{self.lines[path]}" if path else self.name
-
-
-def read_text(path: Path, limit: int | None = None) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, with its line ends made plain."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(-1 if limit is None else limit + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}. Check the path.") from None
-    if limit is not None and len(raw) > limit:
-        raise InputError(
-            f"{path}: larger than the limit of {limit >> 20} MiB. Is it the right file?"
-        )
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not valid text. Save the file as UTF-8.") from None
 
 
 def read_file(path: Path) -> Document:

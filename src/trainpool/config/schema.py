@@ -234,6 +234,10 @@ class SshRuns(Section):
     """The interpreter on the hosts."""
     ssh_config: Word | None = None
     """A file to use in place of `~/.ssh/config`, relative to the config file."""
+    primary: Word | None = None
+    """`HOST` or `HOST:PORT` at which the others find the first host. Default: its sshd's."""
+    work_dir: Word = "/tmp"
+    """Where inputs and outputs are kept on the hosts while a task runs."""
 
 
 class File(Section):

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from trainpool.config.durations import positive_seconds, seconds
 from trainpool.errors import did_you_mean, listing
 
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|d|h|m|s)\s*")
 _MEMORY = re.compile(rf"({_NUMBER})\s*([KMGTPE]i?)?B?", re.IGNORECASE)
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "y", "1"), True),
@@ -67,22 +65,6 @@ def boolean(value: Any) -> bool:
     if str(value).strip().lower() not in _BOOLEANS:
         raise ValueError(f"expected true or false, not {shown(value)}.")
     return _BOOLEANS[str(value).strip().lower()]
-
-
-def seconds(value: Any) -> float:
-    written = str(value).strip().lower()
-    if re.fullmatch(_NUMBER, written):
-        written += "s"
-    total = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(written))
-    if not written or _DURATION_PART.sub("", written) or not math.isfinite(total):
-        raise ValueError(f"expected a duration such as 90s, 45m or 1h30m, not {shown(value)}.")
-    return float(total)
-
-
-def positive_seconds(value: Any) -> float:
-    if not seconds(value):
-        raise ValueError("expected a duration above zero. For the default, write null.")
-    return seconds(value)
 
 
 def cpus(value: Any) -> float:

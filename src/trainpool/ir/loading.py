@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainpool.config.reader import read_text
+from trainpool.config.text import read_text
 from trainpool.errors import InputError, TrainpoolError, did_you_mean, listing
 from trainpool.ir import files
 from trainpool.ir.pipeline import Pipeline

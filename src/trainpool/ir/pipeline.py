@@ -101,6 +101,16 @@ class Task:
     def set_container(self, container: Json) -> None:
         self.pipeline.executors[self.component["executorLabel"]]["container"] = container
 
+    def set_kubernetes(self, settings: Json) -> None:
+        label, pipeline = self.component["executorLabel"], self.pipeline
+        if settings:
+            section = pipeline.platform = pipeline.platform or {}
+            for key in ("platforms", "kubernetes", "deploymentSpec", "executors"):
+                section = section.setdefault(key, {})
+            section[label] = settings
+        else:
+            pipeline.platform_executors("kubernetes").pop(label, None)
+
     def define(self, side: str, kind: str, name: str, definition: Json) -> None:
         """Add to the component's "input" or "output" "parameters" or "artifacts"."""
         self.component.setdefault(f"{side}Definitions", {}).setdefault(kind, {})[name] = definition

@@ -17,7 +17,7 @@ from trainpool.errors import InputError, listing
 from trainpool.ir.pipeline import Task
 from trainpool.planning.decision import Decision, looks_like_credential
 from trainpool.planning.pools import plan_pools
-from trainpool.runtime.variables import CHECKPOINT_DIR
+from trainpool.runtime.variables import set_for_each_rank
 
 # Keys that only a job can honour, and the targets whose jobs do.
 JOB_OPTIONS = {
@@ -26,10 +26,6 @@ JOB_OPTIONS = {
     "vertex": ("vertex",),
     "kubeflow.queue": ("kubeflow",),
 }
-_SET_FOR_EACH_RANK = re.compile(
-    r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TF_CONFIG|CLUSTER_SPEC"
-    rf"|(PET|TORCHELASTIC|TORCH_ELASTIC)_.*|{CHECKPOINT_DIR}|TRAINPOOL_REWRITE"
-)
 
 
 def for_target(resolved: Mapping[KeyPath, Setting], target: str) -> dict[KeyPath, Setting]:
@@ -109,7 +105,7 @@ def _check_variables(decision: Decision) -> None:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 problem = "a variable's name takes letters, digits and _, and no digit first."
                 raise decision.error(f"{section}.{name}", problem)
-            if _SET_FOR_EACH_RANK.fullmatch(name):
+            if set_for_each_rank(name):
                 problem = "trainpool sets or clears this variable for each rank. Remove it."
                 raise decision.error(f"{section}.{name}", problem)
     for name, value in settings.env.items():
@@ -120,7 +116,7 @@ def _check_variables(decision: Decision) -> None:
                 f"{decision.place(f'env.{name}')} looks like a credential, and is written into "
                 "the compiled file. Move it to secret_env."
             )
-    if replaced := [name for name in decision.task.env if _SET_FOR_EACH_RANK.fullmatch(name)]:
+    if replaced := [name for name in decision.task.env if set_for_each_rank(name)]:
         decision.warnings.append(f"trainpool replaces or clears the task's {listing(replaced)}")
 
 

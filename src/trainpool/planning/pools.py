@@ -7,6 +7,7 @@ from typing import Any, Literal
 from trainpool import machines
 from trainpool.config import values
 from trainpool.config.schema import PoolSettings
+from trainpool.ir.pipeline import Task
 from trainpool.planning.decision import Decision
 from trainpool.results import Pool
 
@@ -60,23 +61,25 @@ def _primary_hardware(decision: Decision) -> _Hardware:
     return {**{key: value for key, value in own.items() if "{{$" not in str(value)}, **named}
 
 
+def own_amount(task: Task, what: str, kind: str) -> str | None:
+    """The task's "Limit" or "Request" for "cpu" or "memory".
+
+    Older KFP wrote numbers only; newer also writes the text, which may be a placeholder.
+    """
+    resources = task.container.get("resources", {})
+    old, unit = resources.get(f"{what}{kind}"), "G" * (what == "memory")
+    found = resources.get(f"resource{what.capitalize()}{kind}") or (old and f"{old:f}{unit}")
+    return str(found) if found else None
+
+
 def _own_limits(decision: Decision) -> _Hardware:
-    """Older KFP wrote numbers only; newer also writes the text, which may be a placeholder."""
-    resources = decision.task.container.get("resources", {})
-    accelerator = resources.get("accelerator", {})
-
-    def amount(name: str, old_unit: str) -> str | None:
-        for kind in ("Limit", "Request"):
-            old = resources.get(f"{name.lower()}{kind}")
-            if found := resources.get(f"resource{name}{kind}") or (old and f"{old:f}{old_unit}"):
-                return str(found)
-        return None
-
+    task = decision.task
+    accelerator = task.container.get("resources", {}).get("accelerator", {})
     written = {
         "accelerator_type": accelerator.get("resourceType") or accelerator.get("type"),
         "accelerator_count": accelerator.get("resourceCount") or accelerator.get("count"),
-        "cpu": amount("Cpu", ""),
-        "memory": amount("Memory", "G"),
+        "cpu": own_amount(task, "cpu", "Limit") or own_amount(task, "cpu", "Request"),
+        "memory": own_amount(task, "memory", "Limit") or own_amount(task, "memory", "Request"),
     }
     readers: dict[str, Any] = {
         "accelerator_type": machines.accelerator_name,

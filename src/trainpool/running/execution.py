@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from trainpool.folder import RunFolder
 from trainpool.ir.pipeline import Task
 from trainpool.results import TaskPlan
-from trainpool.running.folder import RunFolder
 from trainpool.runtime import install, network, processes, variables
 from trainpool.runtime.fleet import Command, Fleet
 from trainpool.runtime.local import share_gpus

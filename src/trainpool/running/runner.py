@@ -15,17 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from trainpool.errors import Interrupted, RunFailed, TrainpoolError
-from trainpool.ir.pipeline import Task
+from trainpool.folder import RunFolder
+from trainpool.ir import mark
+from trainpool.ir.pipeline import Json, Task
 from trainpool.results import RunResult, State, TaskResult, shape, worst
 from trainpool.rewriting import Rewrite
-from trainpool.running import execution, preflight, task_io
+from trainpool.running import execution, on_hosts, preflight, task_io
 from trainpool.running.engine import Cancelled, Engine
-from trainpool.running.folder import RunFolder
 from trainpool.running.output import TaskOutput
 from trainpool.runtime import failures
 from trainpool.runtime.errors import Problem
 from trainpool.runtime.placeholders import Resolver
 from trainpool.runtime.verdict import Verdict
+from trainpool.targets.ssh import Ssh
 from trainpool.targets.vertex.rehearsal import RUN_VALUES
 
 _LOG = logging.getLogger("trainpool")
@@ -45,6 +47,9 @@ class _Runner:
             policies = (t.spec.get("triggerPolicy", {}) for t in [*task.ancestors, task])
             if task.container and not any("condition" in policy for policy in policies):
                 preflight.check_task(task, self._plans.get(task.path))
+        self._target = rewrite.target
+        if isinstance(self._target, Ssh):
+            on_hosts.check_hosts(self._target, filter(_is_for_hosts, self._steps))
         self._stopped = threading.Event()
         self._engine = Engine(self._pipeline, self._execute, self._stopped)
         self._folder = RunFolder()
@@ -101,10 +106,11 @@ class _Runner:
         _LOG.info("%s: running%s", task.name, size)
         outputs = None
         try:
+            (record / "outputs").mkdir()
             given = task_io.executor_input(
                 task, arguments, record / "outputs", self._run_level(record)
             )
-            verdict = self._start(task, Resolver(given, self._run_level(record)), record)
+            verdict = self._start(task, given, record)
             if verdict.code == 0:
                 outputs = task_io.read_outputs(task, given)
         except (TrainpoolError, Problem) as error:
@@ -131,13 +137,19 @@ class _Runner:
         self._results[task.name].append(result)
         self._reports += [report] if report else []
 
-    def _start(self, task: Task, resolver: Resolver, record: Path) -> Verdict:
+    def _start(self, task: Task, given: Json, record: Path) -> Verdict:
         plan = self._plans.get(task.path)
         preflight.check_task(task, plan)
         with (record / "output.log").open("wb") as log:
             output = TaskOutput(task.name, log)
-            start = execution.on_this_machine
-            with start(task, plan, resolver, self._folder, record, output.write) as running:
+            if plan and isinstance(self._target, Ssh) and _is_for_hosts(task):
+                start = on_hosts.on_hosts(self._target, task, plan, given, record, output.write)
+            else:
+                resolver = Resolver(given, self._run_level(record))
+                start = execution.on_this_machine(
+                    task, plan, resolver, self._folder, record, output.write
+                )
+            with start as running:
                 self._running.add(running)
                 if self._signal:
                     running.stop(self._signal)
@@ -196,6 +208,11 @@ class _Runner:
         outputs = next((r.outputs for r in reversed(results) if r.state == "succeeded"), {})
         state = worst(result.state for result in results)
         return TaskResult(state, results[-1].world_size, sum(r.restarts for r in results), outputs)
+
+
+def _is_for_hosts(task: Task) -> bool:
+    marked = mark.read(task)
+    return bool(marked and marked.target == "ssh")
 
 
 def _report(verdict: Verdict, record: Path) -> str:

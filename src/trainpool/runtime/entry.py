@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import variables
+from . import processes, variables
 from .errors import Problem
 from .logs import write
 from .replica import Replica
@@ -21,16 +21,27 @@ from .work import Job, Work
 _SILENCE_S = 30.0
 
 
-def run_replica(
-    task: str, job_id: str, seat: Seat, nproc: int, policy: Policy, work: Work, scratch: str
-) -> Verdict:
+def peer_timeout_s() -> float:
     try:
-        silence_s = float(os.environ.get(variables.PEER_TIMEOUT) or _SILENCE_S)
+        return max(float(os.environ.get(variables.PEER_TIMEOUT) or _SILENCE_S), 2.0)
     except ValueError:
         raise Problem(f"{variables.PEER_TIMEOUT} must be a number of seconds.") from None
+
+
+def run_replica(
+    task: str,
+    job_id: str,
+    seat: Seat,
+    nproc: int,
+    policy: Policy,
+    work: Work,
+    scratch: str,
+    watch_parent: Callable[[Callable[[], None]], None] = processes.on_parent_death,
+) -> Verdict:
+    """`watch_parent` arranges a call for when whatever started this replica is gone."""
     record_dir = os.environ.get(variables.RECORD_DIR)
-    job = Job(task, job_id, seat, nproc, policy, work, scratch, record_dir, max(silence_s, 2.0))
-    return Replica(job).run()
+    job = Job(task, job_id, seat, nproc, policy, work, scratch, record_dir, peer_timeout_s())
+    return Replica(job).run(watch_parent)
 
 
 def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None = None) -> NoReturn:

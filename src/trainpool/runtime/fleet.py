@@ -36,8 +36,11 @@ class Fleet:
         record_dir: str,
         emit: Callable[[int, bytes], None],
         max_restarts: int = 0,
+        alone: bool = True,
     ) -> None:
+        """With `alone` false, the group has other replicas elsewhere."""
         self._task = task
+        self._alone = alone
         self._commands = commands
         self._record_dir = record_dir
         self._emit = emit
@@ -110,12 +113,14 @@ class Fleet:
     def _restart(self, index: int, code: int, stopped: bool) -> bool:
         del self._running[index]
         lost = code < 0 or code == 128 + signal.SIGTERM
-        if stopped or not lost or not self._running or not self._restarts_left[index]:
+        group_lives = self._running or not self._alone
+        if stopped or not lost or not group_lives or not self._restarts_left[index]:
             return False
         if Verdict.load(self._record_dir):
             return False
         self._restarts_left[index] -= 1
-        self._emit(2, f"[trainpool] replica {index} is gone; starting it again\n".encode())
+        which = f"replica {index}" if self._alone else "a replica"
+        self._emit(2, f"[trainpool] {which} is gone; starting it again\n".encode())
         self._start(index)
         return True
 

@@ -48,11 +48,15 @@ def requirements(prelude: str) -> list[str]:
 
 
 def check_installed(prelude: str) -> None:
+    require(requirements(prelude))
+
+
+def require(wanted: Sequence[str]) -> None:
     """Names only: paths, URLs and requirements with a marker cannot be judged without pip."""
     from importlib import metadata
 
     missing = []
-    for requirement in requirements(prelude):
+    for requirement in wanted:
         named = _NAME.fullmatch(requirement)
         if named and ";" not in requirement and not named.group(1).endswith((".whl", ".tar.gz")):
             try:

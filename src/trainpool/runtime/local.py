@@ -33,7 +33,7 @@ def run_replicas(
 
 def share_gpus(nprocs: Sequence[int], tell: Callable[[str], None]) -> list[dict[str, str]]:
     """Variables for each replica. NCCL refuses two ranks on one GPU."""
-    gpus = _visible_gpus()
+    gpus = visible_gpus()
     if not gpus:
         return [{} for _ in nprocs]
     if len(gpus) < sum(nprocs):
@@ -46,7 +46,7 @@ def share_gpus(nprocs: Sequence[int], tell: Callable[[str], None]) -> list[dict[
     ]
 
 
-def _visible_gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None:
         return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]

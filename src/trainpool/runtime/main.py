@@ -24,7 +24,12 @@ def main(unpacked_in: str | None = None) -> None:
             again = [*processes.module_command(sys.executable, "main"), encoded, executor_input]
             record_dir = os.environ.get(variables.RECORD_DIR, scratch)
             return run_replicas(spec.task, again, spec.nprocs, spec.policy, record_dir)
-        step, seat = Step(spec, parse_executor_input(executor_input, spec)), find_seat(spec)
+        kind = Step
+        if spec.placement == "ssh":
+            from .carrying import CarriedStep
+
+            kind = CarriedStep
+        step, seat = kind(spec, parse_executor_input(executor_input, spec)), find_seat(spec)
         nproc = spec.nprocs[seat.index]
         return run_replica(spec.task, step.job_id, seat, nproc, spec.policy, step, scratch)
 

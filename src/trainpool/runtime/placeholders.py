@@ -28,6 +28,20 @@ def local_path(uri: str) -> str:
     return uri
 
 
+def artifact_path(artifact: Mapping[str, Any]) -> str:
+    """As KFP's SDK works it out."""
+    uri = artifact["uri"]
+    path = "/oci/" + uri[6:].replace("/", "_") if uri.startswith("oci://") else local_path(uri)
+    if artifact.get("metadata", {}).get("_kfp_workspace") is True:
+        return "/kfp-workspace/.artifacts/" + path.lstrip("/")
+    return path
+
+
+def artifacts_in(side: Mapping[str, Any]) -> list[Any]:
+    """All of the inputs' or the outputs'."""
+    return [a for listed in side.get("artifacts", {}).values() for a in listed.get("artifacts", [])]
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -101,10 +115,10 @@ class Resolver:
         if attribute == "metadata":
             metadata = artifacts[0].get("metadata", {})
             return metadata.get(key) if key else metadata
-        uri = artifacts[0]["uri"]
+        path = artifact_path(artifacts[0])
         if attribute == "value":
-            return _read(local_path(uri))
-        return local_path(uri) if attribute == "path" else uri
+            return _read(path)
+        return path if attribute == "path" else artifacts[0]["uri"]
 
 
 def _read(path: str) -> str:

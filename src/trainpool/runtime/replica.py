@@ -51,11 +51,11 @@ class Replica:
         self._verdict: Verdict | None = None
         self._deadline = time.monotonic() + (job.policy.timeout_s or float("inf"))
 
-    def run(self) -> Verdict:
+    def run(self, watch_parent: Callable[[Callable[[], None]], None]) -> Verdict:
         job = self._job
         processes.adopt_orphans()
         processes.on_stop_signal(lambda number: self._post("signal", number=number))
-        processes.on_parent_death(lambda: self._post("orphaned"))
+        watch_parent(lambda: self._post("orphaned"))
         coordinator = Coordinator(job) if job.seat.index == 0 else None
         if coordinator:
             say_hello(Link(coordinator.own_end, self._receive), job)

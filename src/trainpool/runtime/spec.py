@@ -39,7 +39,7 @@ class Spec:
     command: list[str]
     # Processes on each replica, the primary first.
     nprocs: list[int]
-    # Where a replica learns its place: "single", "local" or "vertex".
+    # Where a replica learns its place: "single", or the name of a target.
     placement: str = "single"
     policy: Policy = field(default_factory=Policy)
     env: dict[str, str] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from typing import Any
 from . import checkpoints, install, variables
 from .errors import Problem
 from .logs import say
-from .placeholders import Resolver, local_path
+from .placeholders import Resolver, artifacts_in, local_path
 from .spec import HIDDEN, PROJECT, Spec
 from .work import Checkpoints, Environment
 
@@ -89,10 +89,7 @@ class Step:
             self._to_publish = staged
         for path in staged.values():
             _remove(path)  # What an earlier round wrote must not pass for this one's.
-        artifacts = [
-            a for listed in outputs.get("artifacts", {}).values() for a in listed["artifacts"]
-        ]
-        for path in [real, *(artifact["uri"] for artifact in artifacts)]:
+        for path in [real, *(artifact["uri"] for artifact in artifacts_in(outputs))]:
             with contextlib.suppress(OSError):
                 os.makedirs(os.path.dirname(local_path(path)), exist_ok=True)
         command = self._resolver(view).command(self._command)

@@ -39,16 +39,34 @@ def find_seat(spec: Spec) -> Seat:
     replicas = len(spec.nprocs)
     if replicas == 1:
         return Seat()
-    if spec.placement == "local":
-        index, address = os.environ[variables.REPLICA].split()
-        return seat_at(int(index), replicas, address)
-    seat = _from_cluster_spec()
+    if spec.placement in ("local", "ssh"):
+        return assigned_seat(replicas)
+    seat = _from_cluster_spec() if spec.placement == "vertex" else _from_torchrun_variables()
     if seat.replicas != replicas:
         raise Problem(
-            f"CLUSTER_SPEC lists {seat.replicas} machines, but the step was compiled for "
+            f"the platform started {seat.replicas} machines, but the step was compiled for "
             f"{replicas}. Set `replicas` in the config and compile again."
         )
     return seat
+
+
+def assigned_seat(replicas: int) -> Seat:
+    if variables.REPLICA not in os.environ:
+        raise Problem("it was compiled for ssh hosts. Start it with `trainpool run`.")
+    index, address = os.environ[variables.REPLICA].split()
+    return seat_at(int(index), replicas, address)
+
+
+def _from_torchrun_variables() -> Seat:
+    names = ("NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT")
+    try:
+        index, replicas, host, port = (os.environ[f"PET_{name}"] for name in names)
+        return Seat(int(index), int(replicas), host, int(port))
+    except (KeyError, ValueError) as error:
+        raise Problem(
+            f"its pod lacks torchrun's variables ({error!r}). Set `kubeflow.runtime` to one with "
+            "a torch policy, such as torch-distributed."
+        ) from None
 
 
 def _from_cluster_spec() -> Seat:

@@ -1,5 +1,7 @@
 """The environment variables through which an image or a local run steers the runtime."""
 
+import re
+
 # Do not run KFP's pip install; check that the listed packages are present instead.
 SKIP_INSTALL = "TRAINPOOL_SKIP_INSTALL"
 # Seconds of silence after which another machine counts as lost.
@@ -11,7 +13,7 @@ CHECKPOINT_DIR = "TRAINPOOL_CHECKPOINT_DIR"
 PRIVATE = "_TRAINPOOL_"
 # Standard input stays open as long as the parent lives.
 LIFELINE = PRIVATE + "LIFELINE"
-# "INDEX HOST:PORT" of a local replica.
+# "INDEX HOST:PORT" of a replica that trainpool itself started.
 REPLICA = PRIVATE + "REPLICA"
 # A folder for the verdict and one log per rank.
 RECORD_DIR = PRIVATE + "RECORD_DIR"
@@ -19,3 +21,20 @@ RECORD_DIR = PRIVATE + "RECORD_DIR"
 RUN_DIR = PRIVATE + "RUN_DIR"
 # The folder that stands in for the /gcs mount in a local run.
 GCS_ROOT = PRIVATE + "GCS_ROOT"
+# A folder of packages that was copied to an ssh host.
+LIBRARY = PRIVATE + "LIBRARY"
+# For a training pod: its launcher's address and token, the digest of the code that it will be
+# sent, and the code to exit with when the launcher is gone.
+RELAY = PRIVATE + "RELAY"
+TOKEN = PRIVATE + "TOKEN"
+DIGEST = PRIVATE + "DIGEST"
+ORPHAN_CODE = PRIVATE + "ORPHAN_CODE"
+
+
+def set_for_each_rank(name: str) -> bool:
+    """Whether a value that the user gives this variable would be replaced or cleared."""
+    pattern = (
+        r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|TF_CONFIG|CLUSTER_SPEC"
+        rf"|(PET|TORCHELASTIC|TORCH_ELASTIC|_TRAINPOOL)_.*|{CHECKPOINT_DIR}|TRAINPOOL_REWRITE"
+    )
+    return bool(re.fullmatch(pattern, name))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from trainpool.config import Config
+from trainpool.config.layers import Config
 from trainpool.targets.base import Target
 
 

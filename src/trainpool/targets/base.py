@@ -6,8 +6,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeVar
 
-from trainpool.config import Config
-from trainpool.config.layers import merged
+from trainpool.config.layers import Config, merged
 from trainpool.config.schema import Section
 from trainpool.config.settings import build, needed
 from trainpool.errors import InputError

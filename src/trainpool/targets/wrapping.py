@@ -6,13 +6,13 @@ import os
 import re
 from typing import Any
 
+from trainpool.bundle import boot_command
 from trainpool.config.values import memory_bytes
 from trainpool.ir.pipeline import Json, Task
 from trainpool.planning.decision import Decision
 from trainpool.results import Pool
 from trainpool.runtime.placeholders import RUN_LEVEL
 from trainpool.runtime.spec import HIDDEN, LOOP_ITEM, Policy, Spec
-from trainpool.targets.bundle import boot_command
 
 EXECUTOR_INPUT = "{{$}}"
 
@@ -61,6 +61,7 @@ def interpreter(task: Task) -> str:
 def runtime_command(task: Task, spec: Spec) -> list[str]:
     """All but the last argument, which is the executor input."""
     unused = {"local"} if spec.placement != "local" else set()
+    unused |= {"carrying"} if spec.placement != "ssh" else set()
     unused |= {"torchrun"} if spec.policy.launcher == "direct" else set()
     unused |= {"secret_manager"} if spec.secret_source != "secret-manager" else set()
     command = boot_command(interpreter(task), "main", frozenset(unused))

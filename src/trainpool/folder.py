@@ -9,9 +9,12 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainpool.errors import InputError
-from trainpool.results import RunResult
+
+if TYPE_CHECKING:
+    from trainpool.results import RunResult
 
 FORMAT = 1
 
@@ -46,9 +49,7 @@ class RunFolder:
         """`train`, then `train.2` for a retry or the next iteration of a loop."""
         name = task.replace("/", "-").lstrip(".")
         later = (self.path / f"{name}.{number}" for number in itertools.count(2))
-        folder = _claim(itertools.chain([self.path / name], later))
-        (folder / "outputs").mkdir()
-        return folder
+        return _claim(itertools.chain([self.path / name], later))
 
     def save(self, result: RunResult) -> None:
         text = json.dumps({"version": FORMAT, **result.to_dict()}, indent=2)

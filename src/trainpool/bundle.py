@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import base64
 import functools
-import zlib
+import importlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from trainpool import runtime
 from trainpool.minify import minify
@@ -19,23 +20,42 @@ _BOOT = """\
 import sys
 if sys.version_info < (3, 9): sys.exit('trainpool needs Python 3.9 or newer in this image')
 sys.path[:] = filter(None, sys.path)
-import base64, os, tempfile, zlib
+import base64, os, tempfile, {codec}
 folder = tempfile.mkdtemp(prefix='trainpool-')
 os.mkdir(folder + '/trainpool_runtime')
-for module in zlib.decompress(base64.b64decode(sys.argv.pop(1))).decode().split(chr(0)):
+packed = base64.b85decode(sys.argv.pop(1).translate(dict(zip(b'.,:/[]', {unsafe}))))
+for module in {codec}.decompress(packed).decode().split(chr(0)):
     name, source = module.split(' ', 1)
     with open(folder + '/trainpool_runtime/' + name + '.py', 'w') as file: file.write(source)
 sys.path.append(folder)
 from trainpool_runtime.{entry} import main
 main(folder)
 """
+# Base 85, less what the platforms expand, and what Go's JSON writes as six characters.
+_UNSAFE = b"${}<>&"
 # Run as processes or scripts of their own, so no import names them.
-_STARTED = {"replica": ("keeper",), "ranks": ("rank",), "install": ("guard",)}
+_STARTED = {
+    "replica": ("keeper",),
+    "ranks": ("rank",),
+    "install": ("guard",),
+    "kube_step": ("kube_node",),
+    "host": ("main", "script"),
+}
 
 
 def boot_command(python: str, entry: str, without: frozenset[str] = frozenset()) -> list[str]:
     """A command that calls `main` of a runtime module. It needs nothing but Python."""
-    return [python, "-c", _BOOT.format(entry=entry), bundle(entry, without)]
+    return [python, "-c", boot_source(entry), bundle(entry, without)]
+
+
+def boot_source(entry: str) -> str:
+    """Python that takes the bundle from its first argument."""
+    return _BOOT.format(entry=entry, codec=_codec(entry).__name__, unsafe=list(_UNSAFE))
+
+
+def _codec(entry: str) -> Any:
+    """bz2 packs tighter, but some Pythons lack it. Only the launcher's image is ours to choose."""
+    return importlib.import_module("bz2" if entry == "kube_step" else "zlib")
 
 
 @functools.cache
@@ -49,7 +69,8 @@ def bundle(entry: str, without: frozenset[str]) -> str:
             sources[name], imported = _module(name)
             wanted += [*imported, *_STARTED.get(name, ())]
     joined = "\0".join(f"{name} {source}" for name, source in sorted(sources.items()))
-    return base64.b64encode(zlib.compress(joined.encode("ascii"), 9)).decode()
+    packed = base64.b85encode(_codec(entry).compress(joined.encode("ascii"), 9))
+    return packed.translate(bytes.maketrans(_UNSAFE, b".,:/[]")).decode()
 
 
 @functools.cache

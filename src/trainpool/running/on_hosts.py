@@ -1,0 +1,160 @@
+"""One execution of a task on the ssh hosts: its inputs go out, and its outputs come back."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trainpool.hosts.group import Errand, HostGroup, Needs, new_folder
+from trainpool.ir.pipeline import Json, Task
+from trainpool.results import TaskPlan
+from trainpool.running.execution import Emit, Execution
+from trainpool.runtime import install, parcel, variables
+from trainpool.runtime.placeholders import artifacts_in
+from trainpool.runtime.spec import Spec
+from trainpool.runtime.step import secrets_from_environment
+from trainpool.runtime.verdict import Verdict
+from trainpool.targets.ssh import Ssh
+from trainpool.targets.vertex.rehearsal import expand_env
+
+_LOG = logging.getLogger("trainpool")
+_RANK = re.compile(rb"\[rank (\d+)\] ")
+
+
+def check_hosts(target: Ssh, tasks: Iterable[Task]) -> None:
+    """Before the first task starts, so that none runs in vain."""
+    specs = list(map(_spec, tasks))
+    if specs:
+        hosts = target.hosts(max(len(spec.nprocs) for spec in specs))
+        with HostGroup(hosts, target.access, lambda *_: None) as group:
+            group.check(_needs(specs))
+
+
+@dataclass
+class _OnHosts:
+    group: HostGroup
+    needs: Needs
+    errand: Errand
+    outputs: Path
+    # Pairs of a path on the hosts and the same path here.
+    places: list[tuple[str, str]]
+
+    def stop(self, number: int) -> None:
+        self.group.stop(number)
+
+    def run(self) -> Verdict:
+        verdict = self.group.run(self.needs, self.errand)
+        path = self.outputs / "executor_output.json"
+        if verdict.code == 0 and path.exists():
+            with contextlib.suppress(ValueError):
+                written = _moved(json.loads(path.read_bytes()), self.places)
+                path.write_text(json.dumps(written))
+                for uri in (artifact["uri"] for artifact in artifacts_in(written)):
+                    is_own = uri.startswith(str(self.outputs))
+                    if os.path.isabs(uri) and not is_own and not os.path.exists(uri):
+                        _LOG.warning(
+                            "%s: the output %s is on the hosts only", self.errand.task, uri
+                        )
+        return verdict
+
+
+@contextlib.contextmanager
+def on_hosts(
+    target: Ssh, task: Task, plan: TaskPlan, given: Json, record: Path, emit: Emit
+) -> Iterator[Execution]:
+    spec, folder = _spec(task), new_folder(target.access)
+    inputs = [a["uri"] for a in artifacts_in(given["inputs"]) if os.path.exists(a["uri"])]
+    places = [
+        (f"{folder}/inputs/{number}/{Path(path).name}", path)
+        for number, path in enumerate(dict.fromkeys(inputs))
+    ]
+    copied = places + _kfp(f"{folder}/library") * any("kfp.dsl" in part for part in spec.command)
+    places.append((f"{folder}/outputs", str(record / "outputs")))
+    remote = copy.deepcopy(given)
+    outwards = [(here, there) for there, here in places]
+    remote["outputs"] = _moved(given["outputs"], outwards)
+    for artifact in artifacts_in(remote["inputs"]):
+        artifact["uri"] = dict(outwards).get(artifact["uri"], artifact["uri"])
+    files = parcel.below([here for _, here in copied])
+    errand = Errand(
+        task=task.name,
+        entry="main",
+        arguments=[spec.encode(), json.dumps(remote)],
+        folder=folder,
+        roots=[there for there, _ in copied],
+        files=[e for e in files if e.root < len(places) - 1 or not _is_spare(e.name)],
+        results=f"{folder}/outputs",
+        destination=record / "outputs",
+        env={
+            **expand_env(task.container.get("env", []), {}),
+            **secrets_from_environment(spec.secret_env),
+            variables.SKIP_INSTALL: "1",
+            variables.RUN_DIR: folder,
+            variables.LIBRARY: f"{folder}/library",
+        },
+        max_restarts=spec.policy.max_restarts,
+    )
+
+    def keep(stream: int, lines: bytes) -> None:
+        emit(stream, lines)
+        _keep_by_rank(lines, record)
+
+    with HostGroup(target.hosts(plan.replicas), target.access, keep) as group:
+        yield _OnHosts(group, _needs([spec]), errand, record / "outputs", places)
+
+
+def _spec(task: Task) -> Spec:
+    return Spec.decode(task.container["command"][-1])
+
+
+def _needs(specs: list[Spec]) -> Needs:
+    preludes = (install.split_prelude(spec.command)[0] or "" for spec in specs)
+    wanted = {name for prelude in preludes for name in install.requirements(prelude)}
+    packages = sorted(name for name in wanted if not re.match(r"kfp(==|$)", name))
+    return Needs(any(spec.policy.launcher == "torchrun" for spec in specs), packages)
+
+
+def _kfp(library: str) -> list[tuple[str, str]]:
+    """KFP's executor goes along, as its own install step would bring it: without dependencies."""
+    import kfp
+
+    found = metadata.distribution("kfp")
+    record = f"kfp-{found.version}.dist-info/METADATA"
+    return [
+        (f"{library}/kfp", os.path.dirname(kfp.__file__)),
+        (f"{library}/{record}", str(found.locate_file(record))),
+    ]
+
+
+def _is_spare(name: str) -> bool:
+    return name.endswith(("_test.py", ".pyc"))
+
+
+def _moved(value: Any, places: list[tuple[str, str]]) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(item, places) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_moved(item, places) for item in value]
+    for old, new in places if isinstance(value, str) else []:
+        if f"{value}/".startswith(f"{old}/"):
+            return new + value[len(old) :]
+    return value
+
+
+def _keep_by_rank(lines: bytes, record: Path) -> None:
+    by_rank: dict[int, list[bytes]] = {}
+    for line in lines.splitlines(True):
+        if found := _RANK.match(line):
+            by_rank.setdefault(int(found[1]), []).append(line[found.end() :])
+    for rank, own in by_rank.items():
+        with contextlib.suppress(OSError), (record / f"rank-{rank}.log").open("ab") as log:
+            log.writelines(own)

@@ -1,0 +1,98 @@
+"""Check a task's options against Kubernetes' rules, offline."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from trainpool.errors import InputError, listing
+from trainpool.ir.pipeline import Json
+from trainpool.planning.decision import Decision
+from trainpool.runtime.carrying import is_under
+from trainpool.runtime.spec import HIDDEN
+from trainpool.targets.kubeflow.pod import WORKSPACE, shared_paths
+
+_DNS = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+_WORD = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_OURS = re.compile(r"trainpool-(job|task)|kueue\.x-k8s\.io/queue-name")
+# The driver takes the container as one argument, and Argo up to 3.5 holds that text twice.
+_WARN_KIB, _REFUSE_KIB = 55, 120
+
+
+def check(decision: Decision) -> None:
+    settings, job = decision.settings, decision.settings.kubeflow
+    if "taskConfigPassthroughs" in decision.task.component:
+        raise InputError(
+            f"task {decision.task.path}: a component with task_config_passthroughs starts pods of "
+            "its own. Select the component that trains."
+        )
+    for name, reference in settings.secret_env.items():
+        if not re.fullmatch(rf"{_DNS}/[-\w.]+", reference):
+            problem = "on Kubeflow, expected a Secret's name and key, such as hf/token."
+            raise decision.error(f"secret_env.{name}", problem)
+    names = {"kubeflow.queue": job.queue, "kubeflow.runtime": job.runtime}
+    for key, value in {**names, "service_account": settings.service_account}.items():
+        if value and decision.is_job and not re.fullmatch(_DNS, value):
+            problem = f"{value} is no Kubernetes name, which takes a-z, 0-9, - and dots."
+            raise decision.error(key, problem)
+    _check_metadata(decision)
+    _check_checkpoint_dir(decision)
+    unused = decision.keys_below("kubeflow.kind", "kubeflow.runtime", "kubeflow.launcher_image")
+    if unused and not decision.is_job:
+        decision.notes.append(f"a standard step has no use for {listing(unused)}")
+
+
+def _check_metadata(decision: Decision) -> None:
+    for section in ("labels", "annotations"):
+        for key, value in getattr(decision.settings.kubeflow, section).items():
+            place = f"kubeflow.{section}.{key}"
+            if _OURS.fullmatch(key):
+                raise decision.error(place, "trainpool sets it. For a queue, use kubeflow.queue.")
+            words = [(rf"({_DNS}/)?{_WORD}", key), (f"({_WORD})?", value * (section == "labels"))]
+            if not all(re.fullmatch(pattern, text, re.ASCII) for pattern, text in words):
+                raise decision.error(
+                    place,
+                    "a key, and a label's value, take up to 63 letters, digits, -, _ and dots, "
+                    "with a letter or digit at each end. A key may start with a domain and /.",
+                )
+
+
+def _check_checkpoint_dir(decision: Decision) -> None:
+    folder, task = decision.settings.checkpoint_dir, decision.task
+    if folder and not is_under(folder, shared_paths(task)):
+        mounted = f" The task has {listing(shared_paths(task))}." * bool(shared_paths(task))
+        raise decision.error(
+            "checkpoint_dir",
+            f"{folder} is on no volume that outlasts a pod, so nothing could resume. Use a folder "
+            f"under kubernetes.mount_pvc, or under {WORKSPACE} if the pipeline has one.{mounted}",
+        )
+    if not folder and decision.settings.max_restarts and len(decision.nprocs) > 1:
+        decision.warnings.append(
+            "pods share no disk, so after a restart training starts over. To resume, set "
+            "checkpoint_dir to a folder on a ReadWriteMany volume."
+        )
+
+
+def ask_for_workspace(decision: Decision) -> None:
+    """KFP mounts the workspace only on tasks that have an input which names it."""
+    if is_under(decision.settings.checkpoint_dir or "", [WORKSPACE]):
+        name = HIDDEN + "workspace-path"
+        decision.task.define("input", "parameters", name, {"parameterType": "STRING"})
+        decision.task.bind(
+            "parameters", name, {"runtimeValue": {"constant": "{{$.workspace_path}}"}}
+        )
+
+
+def check_size(decision: Decision, container: Json) -> None:
+    size_kib = len(json.dumps(container)) / 1024
+    remedy = "Move the component's code or embedded files into its image."
+    if size_kib > _REFUSE_KIB:
+        raise InputError(
+            f"task {decision.task.path}: its container spec has {size_kib:.0f} KiB, and Kubeflow "
+            f"takes {_REFUSE_KIB}. {remedy}"
+        )
+    if size_kib > _WARN_KIB:
+        decision.warnings.append(
+            f"its container spec has {size_kib:.0f} KiB, and a backend older than KFP 2.6 may "
+            f"refuse more than {_WARN_KIB}. {remedy}"
+        )

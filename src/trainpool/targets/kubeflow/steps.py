@@ -1,0 +1,175 @@
+"""The step that KFP runs: the task itself, or the launcher of its job."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib import resources
+
+from trainpool.bundle import boot_command
+from trainpool.ir.pipeline import Json
+from trainpool.planning.decision import Decision
+from trainpool.runtime import variables
+from trainpool.runtime.kube_job import MERGE
+from trainpool.runtime.spec import Spec, pack
+from trainpool.targets import wrapping
+from trainpool.targets.kubeflow import hardware, kinds, pod
+from trainpool.targets.kubeflow.pod import Pod, slot
+
+_LAUNCHER_IMAGE = "python:3.11-slim"
+_SHARED_MEMORY = "/dev/shm"
+# KFP gives every step these, so that it can run as any user.
+_WRITABLE = ("/minio", "/s3", "/gcs", "/.local", "/.cache", "/.config")
+# KFP's own launcher runs in this pod too, and may need them to reach the object store.
+_KEPT_ON_LAUNCHER = (
+    *("secretAsEnv", "secretAsVolume", "configMapAsEnv", "configMapAsVolume"),
+    *("podMetadata", "imagePullSecret", "securityContext", "activeDeadlineSeconds"),
+)
+# A training pod's command. It fetches the rest from the launcher, which keeps the job small.
+_NODE = f"""\
+import sys
+if sys.version_info < (3, 9): sys.exit('trainpool needs Python 3.9 or newer in this image')
+sys.path[:] = filter(None, sys.path)
+import hashlib, http.client, json, os, tempfile, time
+env = os.environ
+relay, until = env['{variables.RELAY}'], time.time() + float(env.get('{variables.PEER_TIMEOUT}') or 30)
+while True:
+    try:
+        link = http.client.HTTPConnection(relay, timeout=10)
+        link.request('POST', '/start', None, dict(Authorization='Bearer ' + env['{variables.TOKEN}']))
+        reply = link.getresponse()
+        status, body = reply.status, reply.read()
+        break
+    except (OSError, http.client.HTTPException) as error:
+        if time.time() > until:
+            print('[trainpool] cannot reach the launcher at', relay, error, '(NetworkPolicy? Istio?)')
+            sys.exit(int(env['{variables.ORPHAN_CODE}']))
+        time.sleep(1)
+if status == 410: sys.exit(int(env['{variables.ORPHAN_CODE}']))
+if status == 403: sys.exit('[trainpool] the launcher at ' + relay + ' refused the token of this pod')
+if hashlib.sha256(body).hexdigest() != env['{variables.DIGEST}']: sys.exit('[trainpool] ' + relay + ' is not its launcher')
+modules, order = json.loads(body)
+folder = tempfile.mkdtemp(prefix='trainpool-')
+os.mkdir(folder + '/trainpool_runtime')
+for name, source in modules.items():
+    with open(folder + '/trainpool_runtime/' + name, 'w') as file: file.write(source)
+sys.path.append(folder)
+from trainpool_runtime.kube_node import main
+main(folder, order)
+"""  # noqa: E501
+
+
+def standard(decision: Decision, spec: Spec) -> Json:
+    task, settings = decision.task, decision.settings
+    own = dict(task.kubernetes)
+    mounts = [
+        m["mountPath"] for v in own.values() if isinstance(v, list) for m in v if "mountPath" in m
+    ]
+    if _SHARED_MEMORY not in mounts and "enabledSharedMemory" not in own:
+        memory = {"volumeName": "trainpool-shm", "mountPath": _SHARED_MEMORY, "medium": "Memory"}
+        own["emptyDirMounts"] = [*own.get("emptyDirMounts", []), memory]
+    for name, reference in settings.secret_env.items():
+        secret, _, key = reference.partition("/")
+        # Older backends read the first, and newer the second.
+        names = {
+            "secretName": secret,
+            "secretNameParameter": {"runtimeValue": {"constant": secret}},
+        }
+        entry = {**names, "keyToEnv": [{"secretKey": key, "envVar": name}]}
+        own["secretAsEnv"] = [*own.get("secretAsEnv", []), entry]
+    for section in ("labels", "annotations"):
+        if given := getattr(settings.kubeflow, section):
+            metadata = own.get("podMetadata", {})
+            own["podMetadata"] = {**metadata, section: {**metadata.get(section, {}), **given}}
+    task.set_kubernetes(own)
+    container = wrapping.step_container(decision, spec)
+    return wrapping.with_resources(container, hardware.limits(decision, decision.pools[0]))
+
+
+def launcher(decision: Decision, spec: Spec) -> Json:
+    task, job = decision.task, decision.settings.kubeflow
+    described = _describe(decision, spec)
+    order = {
+        # Short enough for the names that JobSet derives from it.
+        "stem": re.sub(r"^[^a-z]+|[^a-z0-9-]", "", task.name.lower())[:28].rstrip("-") or "task",
+        "candidates": _candidates(decision, described),
+        "queue": job.queue,
+        "grace_s": described.grace_s,
+        "shared": pod.shared_paths(task),
+        "role": _role(),
+    }
+    env = [{"name": name, "value": value} for name, value in task.env.items() if "{{$" not in value]
+    task.set_kubernetes({k: v for k, v in task.kubernetes.items() if k in _KEPT_ON_LAUNCHER})
+    command = boot_command("python3", "kube_step", frozenset({"secret_manager"}))
+    return {
+        "image": job.launcher_image or _LAUNCHER_IMAGE,
+        "command": [*command, pack(order), spec.encode()],
+        "args": [wrapping.EXECUTOR_INPUT],
+        "env": env,
+    }
+
+
+def _candidates(decision: Decision, described: kinds.Description) -> list[Json]:
+    kind = decision.settings.kubeflow.kind
+    built = {
+        name: build(described) for name, build in kinds.KINDS.items() if kind in (name, "auto")
+    }
+    found = [candidate for each in built.values() for candidate in each]
+    if all("refusal" in candidate for candidate in found):
+        reasons = "".join(f"\n  {name}: {each[0]['refusal']}" for name, each in built.items())
+        able = [name for name, build in kinds.KINDS.items() if "manifest" in build(described)[0]]
+        remedy = f"Use kind: {able[0]}" if able else "Remove one of these settings"
+        raise decision.error("kubeflow.kind", f"no job can run this task. {remedy}.{reasons}")
+    for name, each in built.items():
+        if refused := next((candidate for candidate in each if "refusal" in candidate), None):
+            what = name if refused is each[0] else f"{refused['title']} or older"
+            decision.notes.append(f"not a {what}: {refused['refusal']}")
+    return found
+
+
+def _describe(decision: Decision, spec: Spec) -> kinds.Description:
+    job, pools = decision.settings.kubeflow, decision.pools
+    return kinds.Description(
+        pod=_training_pod(decision),
+        nprocs=decision.nprocs,
+        resources=(hardware.resources(decision, pools[0]), hardware.resources(decision, pools[-1])),
+        policy=spec.policy,
+        labels={**job.labels, "kueue.x-k8s.io/queue-name": job.queue},
+        annotations=job.annotations,
+        runtime=job.runtime,
+    )
+
+
+def _training_pod(decision: Decision) -> Pod:
+    settings, made = decision.settings, pod.from_task(decision.task)
+    referred = [
+        entry for entry in made.container.get("env", []) if entry["name"] not in settings.env
+    ]
+    env = [*wrapping.container_env(decision), *referred]
+    for name, reference in settings.secret_env.items():
+        secret, _, key = reference.partition("/")
+        env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+    env += [
+        {"name": variables.RELAY, "value": slot("relay")},
+        {"name": variables.DIGEST, "value": slot("digest")},
+        {"name": variables.TOKEN, MERGE: slot("token")},
+    ]
+    made.container.update(
+        image=decision.image,
+        command=[wrapping.interpreter(decision.task), "-c", _NODE],
+        # A TrainJob refuses a name that is given twice.
+        env=list({entry["name"]: entry for entry in env}.values()),
+    )
+    for path in (path for path in (_SHARED_MEMORY, *_WRITABLE) if not made.has_mount(path)):
+        made.mount(path, {"emptyDir": {"medium": "Memory"} if path == _SHARED_MEMORY else {}})
+    if settings.service_account:
+        made.spec["serviceAccountName"] = settings.service_account
+    made.labels.update(settings.kubeflow.labels)
+    made.annotations.update(settings.kubeflow.annotations)
+    return made
+
+
+@functools.cache
+def _role() -> str:
+    text = resources.files("trainpool.ready_configs").joinpath("kubeflow-rbac.yaml").read_text()
+    return re.sub(r"(?m)^ *#.*\n", "", text).strip()

@@ -1,0 +1,84 @@
+"""Your own machines: `trainpool run` starts a selected task's replicas over ssh."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from trainpool.config.layers import file_of, merged
+from trainpool.config.schema import SshRuns
+from trainpool.errors import InputError
+from trainpool.hosts import hostfile
+from trainpool.hosts.connection import Access
+from trainpool.hosts.hostfile import Host
+from trainpool.ir.pipeline import Json
+from trainpool.planning.decision import Decision
+from trainpool.targets import wrapping
+from trainpool.targets.base import Target
+
+
+class Ssh(Target):
+    name = "ssh"
+    unchecked = ("that the hosts answer, and have Python, torch and the task's packages",)
+
+    def check(self, decision: Decision) -> None:
+        wrapping.note_ignored_on_own_machines(decision)
+        folder = decision.settings.checkpoint_dir
+        if folder and not folder.startswith(("/", "~")):
+            problem = "give the full path of a folder that all the hosts share."
+            raise decision.error("checkpoint_dir", problem)
+        path = self._path("hostfile")
+        if path is None or not path.exists():
+            decision.warnings.append(f"`run` will need the hosts file {path or 'ssh.hostfile'}")
+            return
+        hosts = self.hosts(len(decision.nprocs))
+        self._fit_to_slots(decision, hosts)
+        decision.notes.append(f"it runs on {', '.join(host.label for host in hosts)}")
+
+    def rewrite(self, decision: Decision) -> Json:
+        spec = wrapping.make_spec(decision, placement="ssh", shared_outputs=False)
+        return wrapping.step_container(decision, spec)
+
+    def hosts(self, replicas: int) -> list[Host]:
+        return hostfile.take(self._hosts, replicas, self._path("hostfile"))
+
+    @cached_property
+    def access(self) -> Access:
+        settings, ssh_config = self.section(SshRuns), self._path("ssh_config")
+        if not os.path.isabs(settings.work_dir):
+            raise InputError(f"{self.place('work_dir')}: give a full path, such as /scratch.")
+        config = str(ssh_config) if ssh_config else None
+        return Access(settings.python, config, settings.primary, settings.work_dir)
+
+    @cached_property
+    def _hosts(self) -> list[Host]:
+        path = self._path("hostfile")
+        if path is None:
+            raise InputError(f"{self.place('hostfile')}: it is not set. Name a file of hosts.")
+        return hostfile.read_hosts(path)
+
+    def _path(self, key: str) -> Path | None:
+        value = getattr(self.section(SshRuns, key), key)
+        if value is None:
+            return None
+        config_file = file_of(merged(self.config, self.name)[self.name, key])
+        return (config_file.parent if config_file else Path()) / os.path.expanduser(str(value))
+
+    def _fit_to_slots(self, decision: Decision, hosts: list[Host]) -> None:
+        settings, seats = decision.settings, []
+        pools = [pool for pool in decision.pools for _ in range(pool.replicas)]
+        for pool, host in zip(pools, hosts, strict=True):
+            asked = getattr(settings, f"{pool.role}_pool").nproc_per_node or settings.nproc_per_node
+            if asked == "auto" and host.slots:
+                decision.origins["nproc_per_node"] = f"slots, {host.place}"
+                pool = replace(pool, nproc_per_node=host.slots)
+            hostfile.check_slots(host, pool.nproc_per_node)
+            seats.append(pool)
+        alike = itertools.groupby(seats)
+        decision.pools = [replace(pool, replicas=len(list(run))) for pool, run in alike]
+
+
+TARGET = Ssh
