@@ -10,6 +10,7 @@ demo: .venv/demo-installed
 	$(BIN)/trainpool compile pipelines/digits.py -c config/vertex.yaml -o build/digits-vertex.yaml
 
 test: .venv/dev-installed
+	sh tests/rigs/install.sh
 	$(PYTEST)
 
 quick: .venv/dev-installed

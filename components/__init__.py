@@ -2,5 +2,14 @@
 
 from trainpool.components.custom import training_component
 from trainpool.components.digits import evaluate_digits, load_digits, train_digits
+from trainpool.components.finetuning import finetune
+from trainpool.components.script import script_component
 
-__all__ = ["evaluate_digits", "load_digits", "train_digits", "training_component"]
+__all__ = [
+    "evaluate_digits",
+    "finetune",
+    "load_digits",
+    "script_component",
+    "train_digits",
+    "training_component",
+]

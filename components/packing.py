@@ -7,6 +7,7 @@ cache would never hit.
 from __future__ import annotations
 
 import base64
+import functools
 import io
 import tarfile
 import zlib
@@ -33,15 +34,20 @@ _sys.path.insert(0, _files.name)
 """
 
 
-def own_modules(*names: str) -> dict[str, bytes]:
+def own_modules(*names: str, without: Iterable[str] = ()) -> dict[str, bytes]:
     """Modules or folders of this package, to be importable under their usual names."""
     root = Path(__file__).parent
     files = {"trainpool/__init__.py": b"", "trainpool/components/__init__.py": b""}
     for name in names:
         for path in sorted((root / name).glob("*.py")) or [root / f"{name}.py"]:
-            text = minify(path.read_text(encoding="utf-8"))
-            files[f"trainpool/components/{path.relative_to(root)}"] = text.encode()
+            if (inside := path.relative_to(root).as_posix()) not in without:
+                files[f"trainpool/components/{inside}"] = _minified(path)
     return files
+
+
+@functools.cache
+def _minified(path: Path) -> bytes:
+    return minify(path.read_text(encoding="utf-8")).encode()
 
 
 def archive(files: Mapping[str, bytes], executable: Iterable[str] = ()) -> bytes:

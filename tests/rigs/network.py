@@ -1,6 +1,7 @@
 """Machines of the tests' own: network namespaces on a bridge that has no way out."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import shlex
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.rigs.processes import require, rig_env
@@ -39,7 +41,8 @@ def private_root_script(root, shared=()):
 class Host:
     """Its namespaces last as long as one process, which ends when the test's does."""
 
-    def __init__(self, name, address=None, private_files=False):
+    def __init__(self, name, address=None, private_files=False, mounts=None):
+        """`mounts` gives, for a path inside, a folder to bind there or the options of a tmpfs."""
         require_namespaces()
         self.address = address
         self._folder = Path(tempfile.mkdtemp(prefix="host-"))
@@ -53,6 +56,10 @@ class Host:
         hold = "sh -c 'echo ready; exec cat'"
         if private_files:
             script += private_root_script(self._folder / "root")
+            for inside, source in (mounts or {}).items():
+                place = shlex.quote(f"{self._folder}/root{inside}")
+                how = "--bind" if isinstance(source, Path) else "-t tmpfs none -o"
+                script.append(f"mkdir -p {place} && mount {how} {shlex.quote(str(source))} {place}")
             hold = f"chroot {self._folder}/root {hold}"
         self._holder = subprocess.Popen(
             ["unshare", "-nmu", "sh", "-ec", "\n".join([*script, f"exec {hold}"])],
@@ -76,6 +83,17 @@ class Host:
             ["nsenter", "-t", str(self.pid), "-n", "ip", *map(str, arguments)], check=True
         )
 
+    def call(self, function):
+        """In a thread of this process that is on the host's network. Its sockets stay there."""
+
+        def enter():
+            with open(f"/proc/{self.pid}/ns/net") as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            return function()
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(enter).result()
+
     def path(self, inside):
         return Path(f"/proc/{self.pid}/root") / str(inside).lstrip("/")
 
@@ -90,9 +108,9 @@ class Network(contextlib.AbstractContextManager):
         self._switch.ip("link", "add", "bridge0", "up", "type", "bridge")
         self.hosts = []
 
-    def add_host(self, private_files=False):
+    def add_host(self, private_files=False, mounts=None):
         number = len(self.hosts) + 1
-        host = Host(f"unresolvable-{number}", f"192.0.2.{number}", private_files)
+        host = Host(f"unresolvable-{number}", f"192.0.2.{number}", private_files, mounts)
         self.hosts.append(host)
         peer = ["peer", "name", "eth0", "netns", host.pid]
         self._switch.ip("link", "add", f"port{number}", "type", "veth", *peer)

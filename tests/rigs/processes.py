@@ -17,7 +17,7 @@ BIN = Path(sys.executable).parent
 # Inherited by everything that a test starts.
 OWNER = "STARTED_BY_TEST"
 # An upper bound for anything that is expected to happen. Tests wait for events, not for this.
-PATIENCE_S = 240
+PATIENCE_S = float(os.environ.get("TRAINPOOL_TEST_PATIENCE_S", 240))
 
 
 def wait_for(condition, what="", within_s=PATIENCE_S):
@@ -35,6 +35,11 @@ def owned(owner=None):
             if process.environ().get(OWNER) == owner and process.pid != os.getpid():
                 found.append(process)
     return found
+
+
+def a_rank(number):
+    ranks = (p for p in owned() if p.environ().get("RANK") == str(number))
+    return next(p for p in ranks if "kfp.dsl.executor_main" in p.cmdline())
 
 
 def survivors(owner=None, within_s=10):

@@ -119,9 +119,10 @@ def _short(filename: str) -> str:
 
 def _choose(module: ModuleType, where: str, name: str) -> Any:
     from kfp.dsl.base_component import BaseComponent
+    from kfp.dsl.graph_component import GraphComponent
 
     found = {key: value for key, value in vars(module).items() if isinstance(value, BaseComponent)}
-    pipelines = {key: value for key, value in found.items() if hasattr(value, "pipeline_func")}
+    pipelines = {key: value for key, value in found.items() if isinstance(value, GraphComponent)}
     own = [k for k, v in pipelines.items() if v.pipeline_func.__module__ == module.__name__]
     choices = own or list(pipelines)
     if name and hasattr(module, name):

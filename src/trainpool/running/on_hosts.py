@@ -39,7 +39,7 @@ def check_hosts(target: Ssh, tasks: Iterable[Task]) -> None:
             group.check(_needs(specs))
 
 
-@dataclass
+@dataclass(eq=False)
 class _OnHosts:
     group: HostGroup
     needs: Needs

@@ -1,0 +1,1 @@
+"""The fine-tuning code that travels inside `finetune`."""

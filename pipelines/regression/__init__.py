@@ -1,0 +1,1 @@
+"""A plain torchrun project, which knows nothing of pipelines."""

@@ -1,0 +1,97 @@
+import json
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.rigs.processes import Started, survivors, trainpool
+
+SCRIPT = """\
+import json, os, sys, time
+names = ["RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"]
+rank, size, restarts = (int(os.environ[name]) for name in names)
+print(json.dumps([rank, size, sys.argv[2:], __name__]))
+exec(sys.argv[1])
+"""
+
+
+@pytest.fixture(autouse=True)
+def script():
+    Path("train.py").write_text(SCRIPT)
+
+
+def launch(line, *more, **options):
+    return trainpool("launch", "--launcher", "direct", *shlex.split(line), *more, **options)
+
+
+@pytest.mark.parametrize(
+    ("line", "size"),
+    [
+        ("train.py", 1),
+        ("--standalone --nnodes=1:1 --nproc_per_node=2 --max_restarts 0 train.py", 2),
+        ("--nnodes 1 --node_rank 0 --master_addr localhost --master_port 1234 train.py", 1),
+        ("--replicas 2 --nproc-per-node 2 -m train", 4),
+    ],
+)
+def test_torchruns_spellings_and_the_scripts_own_flags(line, size):
+    own = ["--replicas", "9", "-m", "$$ ${local_rank}", "--help"]
+    lines = launch(line, "", *own).ends_with(0).stdout.splitlines()
+    seen = sorted(json.loads(line.partition("] ")[2]) for line in lines)
+    assert seen == [[rank, size, own, "__main__"] for rank in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--rdzv_backend c10d train.py", "--rdzv_backend: this flag of torchrun is not supported"),
+        ("--tee 3 train.py", "--tee: this flag of torchrun"),
+        ("--nnodes 1:4 train.py", "A group has a fixed size"),
+        ("--replicas 0 train.py", "1 or more"),
+        ("--timeout soon train.py", "expected a duration"),
+        ("trian.py", "trian.py: no such file"),
+        ("--env NOT_SET_HERE train.py", "--env NOT_SET_HERE: it is not set"),
+        ("--env RANK=1 train.py", "sets or clears"),
+        ("--sync-dir . train.py", "--sync-dir is for --hostfile"),
+        ("--replicas 2 --node-rank 1 train.py", "--node-rank needs --primary"),
+        ("--replicas 2 --node-rank 2 --primary localhost:1 train.py", "numbered 0 to 1"),
+        ("--replicas 2 --primary localhost:1 train.py", "needs this machine's --node-rank"),
+        ("--hostfile none train.py", "none: cannot read it"),
+    ],
+)
+def test_mistakes(line, message):
+    said = launch(line).ends_with(2).stderr
+    assert message in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize("shape", ["--nproc-per-node 2", "--replicas 2"])
+def test_diagnosis_restart_and_ctrl_c(shape):
+    said = launch(f"{shape} train.py", "1/0 if rank else time.sleep(600)").ends_with(1).last_lines
+    assert (
+        "train.py failed on rank 1" in said
+        and "ZeroDivisionError" in Path(said.split()[-1]).read_text()
+    )
+    launch(f"{shape} --max-restarts 1 train.py", "restarts or 1/0").ends_with(0)
+    running = launch(f"{shape} train.py", "time.sleep(600)").says("__main__", 2)
+    running.signal(signal.SIGINT)
+    running.ends_with(130)
+    assert not survivors()
+
+
+def test_a_rerun_gets_the_same_checkpoint_folder_only_for_the_same_arguments():
+    def folder(*arguments):
+        code = "print(os.environ['TRAINPOOL_CHECKPOINT_DIR'])"
+        return (
+            launch("--checkpoint-dir saved train.py", code, *arguments)
+            .ends_with(0)
+            .stdout.split()[-1]
+        )
+
+    assert folder("a") == folder("a") != folder("b")
+
+
+def test_it_imports_nothing_heavy():
+    command = ["python3", "-X", "importtime", "-m", "trainpool", "launch", "--launcher", "direct"]
+    imported = Started([*command, "train.py", ""]).ends_with(0).stderr.split()
+    assert "trainpool.launching" in imported
+    assert not {"kfp", "pydantic", "yaml", "rich", "torch"} & set(imported)

@@ -1,0 +1,189 @@
+"""With a real pretrained model, and a real S3 server on a network that has no way out."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+import trainpool
+from tests.rigs.network import Host
+from tests.rigs.processes import BIN, ROOT, Started, a_rank, overrides, wait_for
+from tests.rigs.processes import trainpool as command
+from trainpool.components import finetune
+from trainpool.components.training.recipe import BadInput
+
+pytestmark = pytest.mark.slow
+MODEL = "distilbert/distilgpt2"
+BLOCK = {"enabled_for_node_names": "finetune", "launcher": "direct"}
+LOAD = """\
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+tokenizer, model = (kind.from_pretrained(sys.argv[1]) for kind in (AutoTokenizer, AutoModelForCausalLM))
+chat = [{"role": "user", "content": "The heater in the lobby smells of smoke."}]
+asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**asked, max_new_tokens=4, do_sample=False)[0]))
+"""
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A model of a few random weights, for what needs no pretrained one."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    folder, tokenizer = tmp_path_factory.mktemp("tiny"), AutoTokenizer.from_pretrained(MODEL)
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def rows():
+    Path("rows.csv").write_text(
+        "q;a\n" + "".join(f"Count to {n};{'1 ' * n}\n" for n in range(1, 21))
+    )
+    return {"data": os.path.abspath("rows.csv"), "prompt_column": "q", "completion_column": "a"}
+
+
+def pipeline_of(**inputs):
+    @dsl.pipeline
+    def pipeline():
+        finetune(**{"max_steps": 3, "learning_rate": 0.01, "global_batch_size": 4, **inputs})
+
+    return pipeline
+
+
+def test_a_pretrained_model_learns_resumes_and_loads():
+    def run(*arguments, **settings):
+        given = ["--param", f"base_model={MODEL}", "--param", "max_steps=20", "--json", *arguments]
+        return command(
+            "run", ROOT / "pipelines" / "finetune.py", *given, *overrides(**BLOCK, **settings)
+        )
+
+    two = run("--param", "export_uri=exported", replicas=2, max_restarts=1)
+    wait_for(lambda: two.process.poll() or list(Path(".trainpool").rglob("complete.json")))
+    a_rank(0).kill()
+    assert "resumed from step" in two.ends_with(0).stderr
+    alone = run().ends_with(0).json["outputs"]
+    for losses in (alone, two.json["outputs"]):
+        assert losses["loss_after"] < losses["loss_before"] / 2
+    assert alone["loss_before"] == pytest.approx(two.json["outputs"]["loss_before"], abs=1e-4)
+    outputs = two.json["tasks"]["finetune"]["outputs"]
+    assert sorted(os.listdir("exported")) == sorted(os.listdir(outputs["model"]["uri"]))
+    assert (
+        json.loads(Path("exported/adapter_config.json").read_text())["base_model_name_or_path"]
+        == MODEL
+    )
+    assert "assistant:\nORDER" in Started(["python3", "-c", LOAD, "exported"]).ends_with(0).stdout
+    page = Path(outputs["report"]["uri"]).read_text()
+    assert "<polyline" in page and page.count("<td>ORDER") >= 3
+
+
+@pytest.mark.usefixtures("stock")
+def test_fsdp_agrees_with_stock_kfp_and_merged_weights_load(tiny, rows):
+    from transformers import AutoModelForCausalLM
+
+    inputs = {"base_model": str(tiny), "lora_dropout": 0.0, **rows}
+    alone = finetune(
+        max_steps=3, learning_rate=0.01, global_batch_size=4, merge=True, **inputs
+    ).outputs
+    sharded = pipeline_of(strategy="fsdp", gradient_checkpointing=True, merge=True, **inputs)
+    outputs = (
+        trainpool.run(sharded, {"distributed_training": {**BLOCK, "replicas": 2}})
+        .tasks["finetune"]
+        .outputs
+    )
+    assert outputs["loss_after"] == pytest.approx(alone["loss_after"], abs=1e-4)
+    base, first, second = (
+        AutoModelForCausalLM.from_pretrained(folder).model.layers[1].mlp.up_proj.weight
+        for folder in (tiny, alone["model"].path, outputs["model"].uri)
+    )
+    assert first.allclose(second, atol=1e-3) and not first.allclose(base, atol=1e-3)
+
+
+def test_from_and_to_s3(tiny, rows):
+    import boto3
+
+    env = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9000", "AWS_EC2_METADATA_DISABLED": "true"}
+    env |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "test")
+    env |= {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+    host = Host("s3")
+    server = Started(host.wrap([BIN / "moto_server", "-p", "9000"]))
+    try:
+        server.says("Running on")
+        keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+        config = boto3.session.Config(proxies={})
+        s3 = boto3.client(
+            "s3", "us-east-1", endpoint_url=env["AWS_ENDPOINT_URL"], config=config, **keys
+        )
+        host.call(lambda: s3.create_bucket(Bucket="bucket"))
+        for key, path in {
+            "rows.csv": Path("rows.csv"),
+            **{f"base/{p.name}": p for p in tiny.iterdir()},
+        }.items():
+            host.call(
+                lambda k=key, p=path: s3.put_object(Bucket="bucket", Key=k, Body=p.read_bytes())
+            )
+        places = {
+            "base_model": "s3://bucket/base/",
+            "data": "s3://bucket/rows.csv",
+            "export_uri": "s3://bucket/out",
+        }
+        pipeline = pipeline_of(**{**rows, **places}, precision="bf16", strategy="fsdp")
+        trainpool.compile(
+            pipeline, {"distributed_training": {**BLOCK, "nproc_per_node": 2}}, "p.yaml"
+        )
+        run = host.wrap([BIN / "trainpool", "run", "p.yaml"])
+        Started(run, env).ends_with(0)
+        assert server.output.count("GET /bucket/base/model.safetensors") == 1
+        config = host.call(
+            lambda: s3.get_object(Bucket="bucket", Key="out/adapter_config.json")["Body"].read()
+        )
+        assert json.loads(config)["base_model_name_or_path"] == "s3://bucket/base/"
+        refused = Started(run, env).ends_with(1)
+        assert (
+            "s3://bucket/out is not empty" in refused.last_lines and "step 1" not in refused.stderr
+        )
+    finally:
+        server.process.kill()
+        host.close()
+
+
+def test_a_wrong_target_module_lists_the_valid_ones(tiny):
+    from trainpool.components.language import models
+
+    with pytest.raises(
+        BadInput, match="has no v_porj. It has down_proj, gate_proj, k_proj, o_proj"
+    ):
+        models.adapted(str(tiny), {"target_modules": ["q_proj", "v_porj"]}, "auto")
+
+
+def test_destinations(monkeypatch):
+    from trainpool.components.language.storage import Export
+
+    monkeypatch.setenv("TRAINPOOL_CHECKPOINT_DIR", os.getcwd())
+    with pytest.raises(BadInput, match="would vanish with this container"):
+        Export("/dev/shm/model").check(in_container=True)
+    with pytest.raises(BadInput, match="is not a folder, s3://"):
+        Export("hf://model").check(in_container=False)
+    os.mkdir("model")
+    for name in ("weights", "config.json"):
+        Path("model", name).touch()
+    os.makedirs("out/config.json")
+    with pytest.raises(OSError):
+        Export("out").copy("model")
+    # What a restart finds there is its own unfinished copy.
+    Export("out").check(in_container=False)
+    shutil.rmtree("out/config.json")
+    Export("out").copy("model")
+    with pytest.raises(BadInput, match="out is not empty"):
+        Export("out").check(in_container=False)

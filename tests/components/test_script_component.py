@@ -1,0 +1,140 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+import trainpool
+from tests.contract import TEXT
+from tests.rigs.processes import ROOT
+from trainpool.components import script_component
+
+SCRIPTS = Path(__file__).with_name("scripts")
+ECHO = """\
+import json, os, pathlib, sys
+from lib import helper
+facts = {"args": sys.argv[2:], "files": sorted(set(os.listdir()) - {"__pycache__"}), "nan": float("nan")}
+facts |= {name: os.environ[name] for name in ("RANK", "WORLD_SIZE")}
+assert os.environ["TRAINPOOL_MODEL_DIR"] == sys.argv[1]
+pathlib.Path(sys.argv[1], "weights").touch()
+pathlib.Path(os.environ["TRAINPOOL_METRICS_FILE"]).write_text(json.dumps(facts))
+helper.check(os.environ["RANK"], sys.argv)
+"""
+
+
+@pytest.fixture(autouse=True)
+def source():
+    os.makedirs("source/lib")
+    Path("source/echo.py").write_text(ECHO)
+    Path("source/lib/helper.py").write_text(
+        "def check(rank, args):\n    {}[1] if 'fail' + rank in args else 0"
+    )
+    Path("source/.env").write_text("TOKEN=1")
+
+
+def run(component, replicas=2, launcher="direct", **inputs):
+    @dsl.pipeline
+    def pipeline():
+        component(**inputs)
+
+    block = {"tasks": {"train": {}}, "replicas": replicas, "launcher": launcher}
+    return trainpool.run(pipeline, {"distributed_training": block}).tasks["train"].outputs
+
+
+@pytest.mark.parametrize("script", ["echo.py", "source/echo.py", "echo"])
+def test_arguments_paths_and_metrics(script):
+    parameters = {
+        "text": str,
+        "epochs": 3,
+        "fast": True,
+        "slow": False,
+        "sizes": [1, 2],
+        "lr": -0.5,
+    }
+    args = ["{model}", "{text}", "--n={epochs}", '{"a": 1}', "{{text}}", "${HOME}"]
+    component = script_component(script, "source", args=args, parameters=parameters)
+    assert component.component_spec.inputs["epochs"].type == "Integer"
+    assert run(component, text=TEXT + "{model}")["metrics"].metadata == {
+        "args": [
+            *(TEXT + "{model}", "--n=3", '{"a": 1}', "{text}", "${HOME}"),
+            *("--fast", "--sizes", "1", "2", "--lr=-0.5"),
+        ],
+        "files": ["echo.py", "lib"],
+        "nan": "nan",
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+    }
+
+
+def test_the_scripts_own_traceback_is_the_cause():
+    with pytest.raises(
+        trainpool.RunFailed, match=r"(?s)on rank 1 \(replica 1\): KeyError: 1.*helper.py"
+    ):
+        run(script_component("echo.py", "source", args=["{model}", "fail1"]))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stock")
+def test_under_stock_kfp():
+    outputs = script_component("echo.py", "source", args=["{model}"])().outputs
+    assert outputs["metrics"].metadata["WORLD_SIZE"] == "1"
+    assert os.listdir(outputs["model"].path) == ["weights"]
+
+
+def test_the_same_source_gives_the_same_bytes():
+    trainpool.compile(script_component("echo.py", "source"), {}, "a.yaml")
+    os.rename("source", "moved")
+    os.utime("moved/echo.py", (0, 0))
+    trainpool.compile(script_component("echo.py", "moved"), {}, "b.yaml")
+    assert Path("a.yaml").read_text() == Path("b.yaml").read_text()
+
+
+def test_a_large_folder_is_refused():
+    Path("source/weights.bin").write_bytes(random.Random(0).randbytes(100 << 10))
+    with pytest.raises(
+        trainpool.InputError, match=r"largest files: weights.bin \(100 KiB\).*in_image"
+    ):
+        script_component("echo.py", "source")
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "message"),
+    [
+        ("ehco.py", {}, "no such file in source"),
+        (".env", {}, "it would be left out"),
+        ("echo.py", {"args": ["{modle}"]}, "Did you mean model"),
+        ("echo.py", {"parameters": {"model": "a"}}, "'model' cannot name one"),
+        ("echo.py", {"parameters": {"a": None}}, "give a bool, int"),
+    ],
+)
+def test_mistakes(script, options, message):
+    with pytest.raises(trainpool.InputError, match=message):
+        script_component(script, "source", **options)
+
+
+@pytest.mark.slow
+def test_the_example():
+    block = {"tasks": {"train": {}}, "replicas": 2, "launcher": "direct"}
+    result = trainpool.run(ROOT / "pipelines" / "script.py", {"distributed_training": block})
+    # The noise in the rows has a variance of 0.01.
+    assert result.outputs["Output"] == pytest.approx(0.01, abs=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "args", "file"),
+    [
+        (
+            "hf_trainer.py",
+            ["--output_dir", "{model}", "--num_train_epochs=1", "--use_cpu", "--ddp_backend=gloo"],
+            "model.safetensors",
+        ),
+        ("lightning_trainer.py", ["{model}"], "line.ckpt"),
+    ],
+)
+def test_stock_frameworks_run_unedited(script, args, file):
+    outputs = run(script_component(SCRIPTS / script, args=args), launcher="torchrun")
+    # 32 rows in batches of 8 take two steps only if the ranks share them.
+    assert outputs["metrics"].metadata == {"steps": 2, "world": 2}
+    assert Path(outputs["model"].uri, file).exists()

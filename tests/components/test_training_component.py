@@ -1,0 +1,128 @@
+import pytest
+import torch
+from kfp import dsl
+from safetensors.torch import load_file
+from torch import nn
+
+import trainpool
+from trainpool.components import training_component
+
+ROWS = 37
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(width, width), nn.Tanh())
+
+    def forward(self, x):
+        return x + self.inner(x)
+
+
+def network(options):
+    return nn.Sequential(
+        nn.Linear(3, options["width"]), Block(options["width"]), nn.Linear(options["width"], 1)
+    )
+
+
+def rows(path):
+    x = torch.randn(ROWS, 3, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True).sin(), torch.arange(ROWS))
+
+
+def loss(model, batch):
+    x, y, number = batch
+    predicted = model(x)
+    bits = torch.tensor(torch.finfo(predicted.dtype).bits)
+    return {"loss": (predicted - y).square().mean(), "number": number.double().mean(), "bits": bits}
+
+
+def sgd(parameters, learning_rate):
+    # Unlike Adam, it shows a gradient that is off by a factor.
+    return torch.optim.SGD(parameters, learning_rate, momentum=0.5)
+
+
+train = training_component(model=network, dataset=rows, loss=loss, optimizer=sgd)
+COMMON = {"epochs": 4, "global_batch_size": 12, "learning_rate": 0.05, "options": {"width": 5}}
+
+
+def trained(nproc, block=None, **inputs):
+    @dsl.pipeline
+    def pipeline():
+        train(dataset=dsl.importer("unused", dsl.Dataset).output, **{**COMMON, **inputs})
+
+    block = {"tasks": {"train": {}}, "nproc_per_node": nproc, "launcher": "direct", **(block or {})}
+    return trainpool.run(pipeline, {"distributed_training": block}).tasks["train"].outputs
+
+
+def by_hand():
+    torch.manual_seed(0)
+    model, data = network(COMMON["options"]), rows("")
+    optimizer = sgd(model.parameters(), 0.05)
+    for epoch in range(4):
+        for batch in torch.randperm(ROWS, generator=torch.Generator().manual_seed(epoch)).split(12):
+            optimizer.zero_grad()
+            loss(model, data[batch])["loss"].backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+    return model, loss(model, data[:])["loss"].item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("nproc", "inputs"),
+    [
+        (3, {"micro_batch_size": 3}),
+        (
+            2,
+            {
+                "strategy": "fsdp",
+                "micro_batch_size": 4,
+                "checkpoint_every_steps": 5,
+                "loader_workers": 1,
+            },
+        ),
+    ],
+    ids=["ddp", "fsdp"],
+)
+def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys):
+    model, expected = by_hand()
+    block = {"checkpoint_dir": "saved"}
+    outputs = trained(nproc, block, max_grad_norm=0.5, **inputs)
+    assert outputs["loss"] == pytest.approx(expected, abs=1e-5)
+    assert outputs["metrics"].metadata["number"] == pytest.approx((ROWS - 1) / 2)
+    torch.testing.assert_close(
+        load_file(f"{outputs['model'].uri}/model.safetensors"), model.state_dict()
+    )
+    if "strategy" in inputs:
+        assert trained(1, block, max_grad_norm=0.5, **inputs)["loss"] == pytest.approx(
+            expected, abs=1e-5
+        )
+        assert "resumed from step 15" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "strategy"), [("bf16", "ddp"), ("fp16", "fsdp")])
+def test_mixed_precision(precision, strategy):
+    outputs = trained(2, precision=precision, strategy=strategy, max_grad_norm=0.5)
+    assert outputs["metrics"].metadata["bits"] == 16
+    assert outputs["loss"] == pytest.approx(by_hand()[1], abs=0.03)
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_not_finite_is_no_success():
+    with pytest.raises(trainpool.RunFailed, match=r"the loss is (nan|inf) at step \d+. Lower"):
+        trained(1, learning_rate=1e9)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": lambda: None}, "model: give a function that is defined with `def`"),
+        ({"loss": rows}, "loss: rows will be called with 2 arguments"),
+        ({"defaults": {"epoch": 1}}, "Did you mean epochs"),
+    ],
+)
+def test_mistakes(change, message):
+    with pytest.raises(trainpool.InputError, match=message):
+        training_component(**{"model": network, "dataset": rows, "loss": loss, **change})

@@ -1,0 +1,153 @@
+"""Stands in for KFP's driver and launcher: each task is a pod, and a folder is the bucket."""
+
+import itertools
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import trainpool
+from tests.rigs.processes import wait_for
+from trainpool.ir import files, mark
+from trainpool.running import task_io
+from trainpool.running.engine import Engine
+from trainpool.runtime.install import split_prelude
+from trainpool.runtime.placeholders import Resolver, artifacts_in
+
+_NUMBERS = itertools.count()
+
+
+def compiled(pipeline, block):
+    config = {"target": "kubeflow", "distributed_training": block}
+    trainpool.compile(pipeline, config, "kubeflow.yaml")
+    return files.parse(Path("kubeflow.yaml").read_text(), "")
+
+
+class Backend:
+    def __init__(self, node, folder):
+        self.node, self.bucket = node, folder / "bucket"
+        self.account, self.disk_size = "default-editor", "8G"
+        self.steps = {}
+        self.edit_pod = lambda pod, env: None
+        node.before_start = self._before_start
+
+    def run(self, pipeline, block, **arguments):
+        ir = compiled(pipeline, block)
+        inputs = ir.spec["root"].get("inputDefinitions", {}).get("parameters", {})
+        defaults = {name: d["defaultValue"] for name, d in inputs.items() if "defaultValue" in d}
+        engine = Engine(
+            ir, lambda task, given, _: Step(self, task, given).outputs(), threading.Event()
+        )
+        outputs = engine.run({**defaults, **arguments}, os.getcwd())
+        assert outputs is not None, "\n".join(step.log for step in self.steps.values())
+        return outputs
+
+    def start(self, pipeline, block, name="train", **arguments):
+        (task,) = [task for task in compiled(pipeline, block).tasks if task.name == name]
+        return Step(self, task, arguments)
+
+    def logs_of(self, task):
+        return "".join(step.log for step in self.steps.values() if step.task.name == task)
+
+    def _before_start(self, pod, command, env):
+        if pod.name in self.steps:
+            self.steps[pod.name].prepare(pod, command)
+        else:
+            self.edit_pod(pod, env)
+
+
+class Step:
+    def __init__(self, backend, task, arguments):
+        self.task, self._backend, self._node = task, backend, backend.node
+        self.name = f"step-{next(_NUMBERS)}"
+        self._folder = backend.bucket / self.name
+        self._folder.mkdir(parents=True)
+        self._given = task_io.executor_input(
+            task, arguments, self._folder, {"pipeline_job_name": "run"}
+        )
+        backend.steps[self.name] = self
+        own_name = {"name": "KFP_POD_NAME", "value": self.name}
+        container = {"name": "main", "image": task.container["image"], "command": task.command}
+        container["env"] = [*task.container.get("env", []), own_name]
+        container["volumeMounts"] = [{"name": "minio", "mountPath": "/minio"}]
+        spec = {
+            "containers": [container],
+            "volumes": [{"name": "minio", "emptyDir": {"sizeLimit": backend.disk_size}}],
+            "serviceAccountName": backend.account,
+            "restartPolicy": "Never",
+        }
+        metadata = {"name": self.name, "labels": {"pipeline/runid": "the-run"}}
+        self._uid = self._node.namespace.create("pods", {"metadata": metadata, "spec": spec})[
+            "metadata"
+        ]["uid"]
+
+    def _inside(self, pod, path):
+        return pod.host.path(str(path).replace(str(self._backend.bucket), "/minio/bucket"))
+
+    def prepare(self, pod, command):
+        """Placeholders are replaced inside the pod, after Kubernetes has expanded `$`."""
+        text = json.dumps(self._given).replace(
+            f'"uri": "{self._backend.bucket}', '"uri": "minio://bucket'
+        )
+        text = text.replace(str(self._backend.bucket), "/minio/bucket")
+        for artifact in artifacts_in(self._given["inputs"]):
+            if artifact["uri"].startswith(str(self._backend.bucket)):
+                _copy(Path(artifact["uri"]), self._inside(pod, artifact["uri"]))
+        self._inside(pod, self._folder).mkdir(parents=True)
+        if mark.read(self.task):
+            command[:] = [text if part == "{{$}}" else part for part in command]
+        else:
+            command[:] = Resolver(json.loads(text), {}).command(split_prelude(self.task.command)[1])
+
+    def until(self, condition):
+        return wait_for(lambda: self._node.check() or condition(), lambda: self.log)
+
+    @property
+    def pod(self):
+        return wait_for(lambda: self._node.check() or self._node.pods.get(self._uid))
+
+    @property
+    def life(self):
+        return self.pod.lives[0]
+
+    @property
+    def log(self):
+        return self.life.log
+
+    @property
+    def last_lines(self):
+        return "\n".join(self.log.splitlines()[-30:])
+
+    @property
+    def folder(self):
+        """Where its outputs are, in its own file system."""
+        return self._inside(self.pod, self._folder)
+
+    def says(self, text, times=1):
+        self.until(lambda: self.life.ended.is_set() or self.log.count(text) >= times)
+        assert self.log.count(text) >= times, self.log
+        return self
+
+    def ends_with(self, code):
+        self.until(self.life.ended.is_set)
+        assert self.life.code == code, self.log
+        return self
+
+    def outputs(self):
+        self.ends_with(0)
+        _copy(self.folder, self._folder)
+        written = self._folder / "executor_output.json"
+        if written.exists():
+            written.write_text(
+                written.read_text().replace("minio://bucket", str(self._backend.bucket))
+            )
+        return task_io.read_outputs(self.task, self._given)
+
+
+def _copy(source, destination):
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, destination, dirs_exist_ok=True)
+    elif source.exists():
+        shutil.copy(source, destination)

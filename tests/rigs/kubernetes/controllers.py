@@ -1,0 +1,93 @@
+"""Stand-ins for Kubeflow Trainer, which is not packaged, and for the older training operator."""
+
+from tests.rigs.kubernetes.control_plane import TRAINER
+
+_INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+
+
+def _owned(name, owner, version, kind):
+    reference = {"apiVersion": version, "kind": kind, "controller": True}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {"name": name, "ownerReferences": [reference]}
+
+
+def _variables(**values):
+    return [{"name": f"PET_{name}", "value": str(value)} for name, value in values.items()]
+
+
+def _service(namespace, metadata, selector):
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    namespace.create("services", {"metadata": metadata, "spec": spec})
+
+
+def _pod_patch(spec):
+    if "podSpecOverrides" in spec:
+        return {"spec": {k: v for k, v in spec["podSpecOverrides"][0].items() if k != "targetJobs"}}
+    if "podTemplateOverrides" in spec:
+        return spec["podTemplateOverrides"][0]
+    (job,) = spec["runtimePatches"][0]["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+    return job["template"]["spec"]["template"]
+
+
+def train_job(namespace, job):
+    """It skips the JobSet, and makes the Job and Service that one would make."""
+    name, trainer, patch = job["metadata"]["name"], job["spec"]["trainer"], _pod_patch(job["spec"])
+    assert job["spec"]["runtimeRef"]["name"] == "torch-distributed"
+    assert not any(entry["name"].startswith("PET_") for entry in trainer["env"])
+    assert len(f"{name}-node-0-999-xxxxx") <= 63
+    (container,) = patch["spec"]["containers"]
+    assert container["name"] == "node" and "env" not in container
+    env = _variables(
+        NNODES=trainer["numNodes"], MASTER_ADDR=f"{name}-node-0-0.{name}", MASTER_PORT=29500
+    )
+    env.append({"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": _INDEX}}})
+    container = {
+        **container,
+        "image": trainer["image"],
+        "command": trainer["command"],
+        "env": trainer["env"] + env,
+        "resources": trainer.get("resourcesPerNode", {}),
+    }
+    selector, metadata = {"jobset.sigs.k8s.io/jobset-name": name}, patch.get("metadata", {})
+    spec = {
+        **patch["spec"],
+        "containers": [container],
+        "subdomain": name,
+        "restartPolicy": "OnFailure",
+    }
+    template = {
+        "metadata": {**metadata, "labels": {**metadata.get("labels", {}), **selector}},
+        "spec": spec,
+    }
+    count = dict.fromkeys(("completions", "parallelism"), trainer["numNodes"])
+    made = {
+        "metadata": _owned(f"{name}-node-0", job, TRAINER, "TrainJob"),
+        "spec": {"completionMode": "Indexed", "template": template, **count},
+    }
+    namespace.create("jobs", made, "batch/v1")
+    _service(namespace, _owned(name, job, TRAINER, "TrainJob"), selector)
+
+
+def pytorch_job(namespace, job):
+    name, roles = job["metadata"]["name"], job["spec"]["pytorchReplicaSpecs"]
+    seats = [(role, index) for role in sorted(roles) for index in range(roles[role]["replicas"])]
+    assert seats[0] == ("Master", 0) and ("Master", 1) not in seats
+    for rank, (role, index) in enumerate(seats):
+        template = roles[role]["template"]
+        (container,) = template["spec"]["containers"]
+        assert container["name"] == "pytorch"
+        env = _variables(
+            NNODES=len(seats), NODE_RANK=rank, MASTER_ADDR=f"{name}-master-0", MASTER_PORT=23456
+        )
+        own = {"job-name": name, "replica-type": role.lower(), "replica-index": str(index)}
+        own = {f"training.kubeflow.org/{key}": value for key, value in own.items()}
+        metadata = _owned(f"{name}-{role.lower()}-{index}", job, "kubeflow.org/v1", "PyTorchJob")
+        labels = {**template["metadata"]["labels"], **own}
+        spec = {**template["spec"], "restartPolicy": roles[role]["restartPolicy"]}
+        spec["containers"] = [{**container, "env": container["env"] + env}]
+        pod = {"metadata": {**template["metadata"], **metadata, "labels": labels}, "spec": spec}
+        namespace.create("pods", pod)
+        _service(namespace, metadata, own)
+
+
+CONTROLLERS = {("trainjobs", TRAINER): train_job, ("pytorchjobs", "kubeflow.org/v1"): pytorch_job}
