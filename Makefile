@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint reference test-tensorflow test-oldest bench soak
 
 demo: .venv/demo-installed
 	$(BIN)/trainpool run pipelines/digits.py -c config/local.yaml
@@ -20,9 +20,33 @@ quick: .venv/dev-installed
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
 	rm -rf build/typed && mkdir -p build/typed && cp -r src/trainpool build/typed/
 	cp -r components pipelines build/typed/trainpool/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p trainpool
+
+reference: .venv/dev-installed
+	$(BIN)/python docs/reference.py
+
+test-tensorflow: .venv/dev-installed
+	$(PYTHON) -m venv build/tensorflow
+	build/tensorflow/bin/pip install --quiet tensorflow-cpu -e .
+	TRAINPOOL_TEST_TENSORFLOW=$(CURDIR)/build/tensorflow/bin/trainpool \
+		$(BIN)/pytest tests/components/test_tensorflow.py
+
+test-oldest:
+	sh tests/rigs/oldest.sh
+
+# The peers get an environment of their own, with the same torch.
+bench: .venv/dev-installed
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet -c constraints.txt torch
+	build/peers/bin/pip install --quiet -c constraints.txt accelerate torchx
+	$(BIN)/python -m benchmarks $(ONLY)
+
+soak: .venv/dev-installed
+	$(BIN)/python -m benchmarks.soak
 
 # torch goes first, or a package that depends on it would choose the version.
 .venv/demo-installed: setup.cfg constraints.txt

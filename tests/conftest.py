@@ -1,9 +1,13 @@
 import os
+import signal
 import uuid
 
 import pytest
 
 from tests.rigs import processes
+
+# A shell starts background jobs with Ctrl-C ignored, and what the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import trainpool
 from tests.rigs import digits, vertex_backend
 from tests.rigs.processes import ROOT, a_rank, overrides, wait_for
 from tests.rigs.processes import trainpool as command
-from trainpool.components import evaluate_digits, load_digits, train_digits
+from trainpool.pipelines.digits import digits as pipeline
 
 pytestmark = pytest.mark.slow
 CONFIG = ROOT / "config" / "local.yaml"
@@ -37,13 +37,16 @@ def test_the_demo_is_two_by_two_and_brief():
 
 
 def test_the_compiled_vertex_commands_and_stock_kfp_agree(stock):
-    data = load_digits().outputs
-    alone = train_digits(dataset=data["train_set"], epochs=digits.EPOCHS).outputs
-    digits.check(evaluate_digits(model=alone["model"], dataset=data["test_set"]).outputs)
+    digits.check(pipeline(epochs=digits.EPOCHS).outputs)
+    rows = next(Path().rglob("train_set")).absolute()
+    (alone,) = (
+        json.loads(path.read_text())["parameterValues"]
+        for path in Path().rglob("train/executor_output.json")
+    )
     trainpool.compile(digits.PIPELINE, ROOT / "config" / "vertex.yaml", "vertex.yaml")
     ir, folder = vertex_backend.read_ir("vertex.yaml"), Path("job").absolute()
     given = vertex_backend.executor_input(
-        ir, "train", folder, {"epochs": float(digits.EPOCHS)}, {"dataset": data["train_set"].uri}
+        ir, "train", folder, {"epochs": float(digits.EPOCHS)}, {"dataset": rows}
     )
     payload = vertex_backend.payload_of(ir, "train", given)
     assert [

@@ -106,7 +106,8 @@ def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys):
 def test_mixed_precision(precision, strategy):
     outputs = trained(2, precision=precision, strategy=strategy, max_grad_norm=0.5)
     assert outputs["metrics"].metadata["bits"] == 16
-    assert outputs["loss"] == pytest.approx(by_hand()[1], abs=0.03)
+    # fp16 skips steps until its loss scale has settled.
+    assert outputs["loss"] == pytest.approx(by_hand()[1], abs=0.05 if precision == "fp16" else 0.01)
 
 
 @pytest.mark.slow

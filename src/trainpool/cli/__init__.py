@@ -10,20 +10,21 @@ import sys
 import click
 
 from trainpool import __version__
-from trainpool.cli import launch, pipelines
+from trainpool.cli import init, launch, pipelines
 from trainpool.errors import TrainpoolError
 
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="\b\nExample:\n  trainpool init && trainpool run pipeline.py",
+    epilog="\b\nExample:\n  trainpool init && trainpool run pipeline.py\n\n"
+    '\b\nShell completion (also zsh, fish):\n  eval "$(_TRAINPOOL_COMPLETE=bash_source trainpool)"',
 )
 @click.version_option(__version__, prog_name="trainpool")
 def cli() -> None:
     """Take a KFP training step from one machine to many with one config key."""
 
 
-for command in (*pipelines.COMMANDS, launch.launch):
+for command in (init.init, *pipelines.COMMANDS, launch.launch):
     cli.add_command(command)
 
 

@@ -21,7 +21,9 @@ def _command(name: str, argument: str, example: str) -> Callable[[Callable[..., 
         if argument == "pipeline":
             forms = "file.py, file.py:function, package.module:function or compiled YAML"
             epilog = f"PIPELINE is {forms}.\n\n{epilog}"
-        with_argument = click.argument(argument)(shared_options(function))
+        # As a path, so that the shell completes it.
+        kind = click.Path() if argument == "pipeline" else str
+        with_argument = click.argument(argument, type=kind)(shared_options(function))
         return click.command(name, epilog=epilog)(with_argument)
 
     return declare

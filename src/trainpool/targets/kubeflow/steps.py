@@ -90,8 +90,7 @@ def launcher(decision: Decision, spec: Spec) -> Json:
     task, job = decision.task, decision.settings.kubeflow
     described = _describe(decision, spec)
     order = {
-        # Short enough for the names that JobSet derives from it.
-        "stem": re.sub(r"^[^a-z]+|[^a-z0-9-]", "", task.name.lower())[:28].rstrip("-") or "task",
+        "stem": job_stem(task.name),
         "candidates": _candidates(decision, described),
         "queue": job.queue,
         "grace_s": described.grace_s,
@@ -107,6 +106,11 @@ def launcher(decision: Decision, spec: Spec) -> Json:
         "args": [wrapping.EXECUTOR_INPUT],
         "env": env,
     }
+
+
+def job_stem(task_name: str) -> str:
+    """With the launcher's suffix, still short enough for the names that JobSet derives."""
+    return re.sub(r"^[^a-z]+|[^a-z0-9-]", "", task_name.lower())[:28].rstrip("-") or "task"
 
 
 def _candidates(decision: Decision, described: kinds.Description) -> list[Json]:

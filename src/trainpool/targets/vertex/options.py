@@ -22,8 +22,8 @@ _SECRET = re.compile(
 )
 _FORMS = {
     "service_account": (r"[^@\s]+@[^@\s]+\.[^@\s]+", "NAME@PROJECT.iam.gserviceaccount.com"),
-    "base_output_directory": (r"gs://[a-z0-9][\w.-]+(/.*)?", "gs://BUCKET/FOLDER"),
-    "pipeline_root": (r"gs://[a-z0-9][\w.-]+(/.*)?", "gs://BUCKET/FOLDER"),
+    "base_output_directory": (r"gs://[a-z0-9][\w.-]*(/.*)?", "gs://BUCKET/FOLDER"),
+    "pipeline_root": (r"gs://[a-z0-9][\w.-]*(/.*)?", "gs://BUCKET/FOLDER"),
     "network": (
         rf"projects/{_NAME}/global/networks/{_NAME}",
         "projects/NUMBER/global/networks/NAME",

@@ -1,0 +1,36 @@
+"""Print the table of docs/performance.md. For one group: `make bench ONLY=launch`."""
+
+import os
+import sys
+import tempfile
+
+from benchmarks import compiling, launching, training, transfer
+
+GROUPS = {
+    "throughput": training.throughput,
+    "checkpoint": training.checkpoint_stall,
+    "launch": launching.start_to_exit,
+    "restart": launching.restart,
+    "compile": compiling.hundred_tasks,
+    "rewrite": compiling.thousand_tasks,
+    "replicas": launching.many_replicas,
+    "transfer": transfer.gigabyte,
+    "help": compiling.help_text,
+    "local": compiling.local_run,
+}
+
+
+def main() -> None:
+    chosen = sys.argv[1:] or list(GROUPS)
+    if not set(chosen) <= GROUPS.keys():
+        sys.exit(f"The groups are {', '.join(GROUPS)}.")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print("| What | trainpool | Against | Ratio | Target |\n|---|---|---|---|---|")
+    for name in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            for row in GROUPS[name]():
+                print(row, flush=True)
+
+
+main()

@@ -1,0 +1,144 @@
+"""The real kfp.Client, against a stand-in for the Pipelines API."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from google.protobuf.json_format import ParseDict
+from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
+
+import trainpool
+from tests.pipelines import config, nested, simple
+from tests.rigs import processes
+from tests.rigs.web import Service
+
+TOKEN = "the-s3cret"
+
+
+class Pipelines(Service):
+    def __init__(self):
+        super().__init__()
+        self.runs, self.states, self.wanted, self.fails_after_creating = (
+            [],
+            ["SUCCEEDED"],
+            None,
+            False,
+        )
+
+    def answer(self, call):
+        route = call.method, call.path.removeprefix("/apis/v2beta1/")
+        if self.wanted and self.wanted not in call.headers.values():
+            return 401, {"message": f"not this one: {call.headers.get('authorization')}"}
+        if route == ("POST", "runs"):
+            self.runs.append({**json.loads(call.body), "run_id": "the-run"})
+            return (503, {}) if self.fails_after_creating else (200, self.runs[-1])
+        if route == ("GET", "runs/the-run"):
+            state = self.states.pop(0) if self.states[1:] else self.states[0]
+            tasks = [{"display_name": name, "state": state} for name in ("train", "train-driver")]
+            return (
+                (state, {})
+                if state == 503
+                else (200, {"state": state, "run_details": {"task_details": tasks}})
+            )
+        if route == ("POST", "runs/the-run:terminate"):
+            self.states = ["CANCELED"]
+        replies = {
+            ("POST", "experiments"): {"experiment_id": "1"},
+            ("GET", "runs"): {"runs": self.runs},
+        }
+        return 200, replies.get(route, {})
+
+
+@pytest.fixture
+def api(monkeypatch):
+    monkeypatch.setenv("LOGIN", TOKEN)
+    with Pipelines() as made:
+        monkeypatch.setenv("KFP_HOST", made.url)
+        yield made
+
+
+def submit(api, pipeline=simple, **settings):
+    return trainpool.submit(
+        pipeline, {**config("kubeflow"), "kubeflow": {"host": api.url, **settings}}
+    )
+
+
+def command(*arguments):
+    return processes.trainpool(*arguments, "-c", processes.ROOT / "config/kubeflow.yaml")
+
+
+def test_every_setting_is_sent(api):
+    api.states = ["PENDING", 503, "SUCCEEDED"]
+    settings = {"namespace": "team", "experiment": "trials", "service_account": "runner"}
+    run = submit(api, nested, **settings, pipeline_root="s3://b/r", enable_caching=False)
+    assert {name: task.state for name, task in run.wait().tasks.items()} == {"train": "succeeded"}
+    assert run.url == f"{api.url}/#/runs/details/the-run"
+    assert json.loads(api.seen("POST", "/experiments")[0].body) == {
+        "display_name": "trials",
+        "namespace": "team",
+    }
+    (sent,) = api.runs
+    assert (sent["service_account"], sent["runtime_config"]["pipeline_root"]) == (
+        "runner",
+        "s3://b/r",
+    )
+    spec = ParseDict(sent["pipeline_spec"]["pipeline_spec"], PipelineSpec())
+    assert not spec.components["comp-inner"].dag.tasks["train"].caching_options.enable_cache
+    assert "/dev/shm" in str(sent["pipeline_spec"]["platform_spec"])
+
+
+@pytest.mark.parametrize(("state", "text"), [("FAILED", "failed"), ("CANCELED", "was cancelled")])
+def test_a_run_that_does_not_succeed_raises(api, state, text):
+    api.states = ["RUNNING", state]
+    with pytest.raises(trainpool.RunFailed, match=f"run the-run {text}"):
+        submit(api).wait()
+
+
+@pytest.mark.parametrize("way", ["token_env", "cookie_env", "token_file", "projected"])
+def test_ways_to_log_in(api, way, monkeypatch):
+    Path("token").write_text(TOKEN + "\n")
+    api.wanted = TOKEN if way == "cookie_env" else f"Bearer {TOKEN}"
+    if way == "projected":
+        monkeypatch.setenv("KF_PIPELINES_SA_TOKEN_PATH", "token")
+    run = submit(
+        api, **({} if way == "projected" else {way: "token" if "file" in way else "LOGIN"})
+    )
+    if not way.endswith("_env"):
+        Path("token").write_text("rotated")
+        api.wanted = "Bearer rotated"
+    assert run.wait().state == "succeeded" and TOKEN not in json.dumps(api.runs)
+
+
+def test_a_401_gets_a_remedy_and_shows_no_token(api):
+    api.wanted = "another"
+    pipeline = processes.ROOT / "pipelines/digits.py"
+    said = (
+        command("submit", pipeline, "-v", "--set", "kubeflow.token_env=LOGIN").ends_with(1).output
+    )
+    assert "answered 401" in said and "Set kubeflow.token_env" in said
+    assert TOKEN not in said and "Traceback" not in said
+
+
+def test_a_lost_answer_starts_no_second_run(api):
+    api.fails_after_creating = True
+    assert submit(api).id == "the-run" and len(api.runs) == 1
+
+
+def test_a_host_that_is_not_there(api):
+    api.__exit__()
+    with pytest.raises(trainpool.TrainpoolError, match="port-forward"):
+        submit(api)
+
+
+def test_ctrl_c_detaches_and_cancel_stops(api):
+    api.states = ["RUNNING"]
+    waiting = command("submit", processes.ROOT / "pipelines/digits.py", "--wait").says(
+        "train: running"
+    )
+    waiting.signal(signal.SIGINT)
+    assert (
+        waiting.ends_with(130).stdout == "the-run\n"
+        and "trainpool cancel the-run" in waiting.stderr
+    )
+    assert command("cancel", "the-run", "--json").ends_with(0).json["state"] == "cancelled"
