@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,12 +14,8 @@ import torch.distributed as dist
 from . import batches, parallel
 from .batches import Piece, Rows
 from .group import Group
+from .huddle import Huddle, require_finite
 from .recipe import BadInput, Recipe
-
-_SAVE_EVERY_S = 600.0
-_CURVE_POINTS = 200
-_LOG_LINES = 5
-_LOG_EVERY_S = 30.0
 
 
 class Trainer:
@@ -52,15 +46,12 @@ class Trainer:
         order = batches.shuffled(len(rows), recipe, start, steps)
         pieces = batches.load(rows, order, recipe, group)
         handler = signal.signal(signal.SIGTERM, self._on_sigterm) if checkpoints else None
-        votes, log = _Votes(group), _Log(group, steps, self.curve)
+        huddle, every = Huddle(group, steps, self.curve), recipe.checkpoint_every_steps
         self.model.train()
         for step in range(start + 1, steps + 1):
-            log.add(step, self._step(step, steps, pieces))
-            if not checkpoints:
-                continue
-            preempted, overdue = votes.exchange(self._preempted)
-            every = recipe.checkpoint_every_steps
-            if preempted or (step < steps and (step % every == 0 if every else overdue)):
+            share, due = self._step(step, steps, pieces), bool(every and step % every == 0)
+            preempted, overdue = huddle.after(step, share, self._preempted, due or step == steps)
+            if checkpoints and (preempted or (step < steps and (due if every else overdue))):
                 progress = {"step": step, "curve": self.curve, "scaler": self._scaler.state_dict()}
                 checkpoints.save(step, progress)
             if preempted:
@@ -68,7 +59,6 @@ class Trainer:
                 group.say(f"stopped by SIGTERM; saved step {step}")
                 sys.exit(128 + signal.SIGTERM)
         if checkpoints:
-            votes.close()
             checkpoints.wait()
             signal.signal(signal.SIGTERM, handler)
         return steps
@@ -85,7 +75,7 @@ class Trainer:
         totals = torch.tensor([sums[name] for name in sorted(sums)], dtype=torch.float64)
         dist.all_reduce(totals, group=self._group.control)
         means = dict(zip(sorted(sums), (totals / rows.weigh(range(len(rows)))).tolist()))
-        _require_finite(means["loss"], "on the evaluation rows")
+        require_finite(means["loss"], "on the evaluation rows")
         return means
 
     def _step(self, step: int, steps: int, pieces: Iterator[tuple[Piece, Any]]) -> torch.Tensor:
@@ -142,59 +132,7 @@ class Trainer:
         self._preempted = True
 
 
-class _Votes:
-    """Lets all ranks agree to save. The answer is read a step late, so that nobody waits."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._due_at = time.monotonic() + _SAVE_EVERY_S
-        self._flags = torch.zeros(2)
-        self._work: Any = None
-
-    def exchange(self, preempted: bool) -> tuple[bool, bool]:
-        self.close()
-        agreed = self._flags.tolist()
-        overdue = self._group.rank == 0 and time.monotonic() > self._due_at
-        if overdue:
-            self._due_at = time.monotonic() + _SAVE_EVERY_S
-        if not agreed[0]:
-            self._flags = torch.tensor([float(preempted), float(overdue)])
-            self._work = dist.all_reduce(self._flags, group=self._group.control, async_op=True)
-        return bool(agreed[0]), bool(agreed[1])
-
-    def close(self) -> None:
-        if self._work:
-            self._work.wait()
-
-
-class _Log:
-    def __init__(self, group: Group, steps: int, curve: list[Any]) -> None:
-        self._group, self._steps, self._curve = group, steps, curve
-        self._shares: list[torch.Tensor] = []
-        self._printed_step, self._printed_at = 0, time.monotonic()
-
-    def add(self, step: int, share: torch.Tensor) -> None:
-        self._shares.append(share)
-        # Reading a loss makes the CPU wait for the GPU, so it is done for stretches of steps.
-        if step % min(math.ceil(self._steps / _CURVE_POINTS), 50) and step < self._steps:
-            return
-        mean = torch.stack(self._shares).mean().cpu()
-        self._shares.clear()
-        dist.all_reduce(mean, group=self._group.control)
-        _require_finite(mean.item(), f"at step {step}")
-        self._curve.append((step, mean.item()))
-        far = step - self._printed_step >= self._steps / _LOG_LINES or step == self._steps
-        if far or time.monotonic() - self._printed_at > _LOG_EVERY_S:
-            self._printed_step, self._printed_at = step, time.monotonic()
-            self._group.say(f"step {step}/{self._steps}  loss {mean.item():.4f}")
-
-
 def _seed(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
-
-
-def _require_finite(loss: float, where: str) -> None:
-    if not math.isfinite(loss):
-        raise BadInput(f"the loss is {loss} {where}. Lower learning_rate, or check the data.")

@@ -94,4 +94,4 @@ def test_it_imports_nothing_heavy():
     command = ["python3", "-X", "importtime", "-m", "trainpool", "launch", "--launcher", "direct"]
     imported = Started([*command, "train.py", ""]).ends_with(0).stderr.split()
     assert "trainpool.launching" in imported
-    assert not {"kfp", "pydantic", "yaml", "rich", "torch"} & set(imported)
+    assert not {"kfp", "pydantic", "yaml", "torch"} & set(imported)

@@ -5,6 +5,7 @@ Each command imports what it needs when it runs, so that `--help` and `launch` s
 
 from __future__ import annotations
 
+import gc
 import sys
 
 import click
@@ -29,6 +30,8 @@ for command in (init.init, *pipelines.COMMANDS, launch.launch):
 
 
 def main() -> None:
+    # Importing kfp makes many lasting objects, which the collector would walk again and again.
+    gc.set_threshold(100_000)
     try:
         sys.exit(cli.main(prog_name="trainpool", standalone_mode=False))
     except click.ClickException as error:
@@ -39,3 +42,5 @@ def main() -> None:
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(130)
+    finally:
+        gc.freeze()

@@ -1,19 +1,25 @@
-"""Show results to people. Text is never read as markup, and is plain when piped."""
+"""Show results to people. It is plain when piped, and with NO_COLOR."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.text import Text
+import click
 
 from trainpool.results import Artifact, Plan, Pool, RunResult, RunStatus, TaskPlan, shape
 
 _COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "yellow"}
+_MARKS = ("bold", "dim", "underline")
 _DURATIONS = ("timeout", "grace_period", "max_wait_duration")
+
+
+class Text(NamedTuple):
+    words: str = ""
+    # Any of bold, dim and underline, and a colour.
+    style: str = ""
 
 
 def show(value: Plan | RunResult | RunStatus) -> None:
@@ -21,10 +27,12 @@ def show(value: Plan | RunResult | RunStatus) -> None:
         lines = _plan(value)
     else:
         lines = _result(value) if isinstance(value, RunResult) else _status(value)
-    plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}
-    console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False, **plain)  # type: ignore[arg-type]
-    for line in lines:
-        console.print(line)
+    for words, style in lines:
+        if style and not os.environ.get("NO_COLOR"):
+            marks: dict[str, Any] = {mark: True for mark in style.split() if mark in _MARKS}
+            colour = next((mark for mark in style.split() if mark not in _MARKS), None)
+            words = click.style(words, fg=colour, **marks)
+        click.echo(words)
 
 
 def _columns(rows: Iterable[Sequence[str]], indent: str = "") -> list[Text]:
@@ -42,7 +50,7 @@ def _plan(plan: Plan) -> Iterator[Text]:
     else:
         header = ("Task", "Runs as", "Replicas x processes", "Hardware", "GPUs")
         table = _columns([header, *map(_task_row, plan.tasks)])
-        table[0].stylize("bold underline")
+        table[0] = Text(table[0].words, "bold underline")
         yield from [Text(), *table]
     for task in plan.tasks:
         yield from [Text(), Text(f"{task.path}: a {task.runs_as} ({task.reason})", "bold")]

@@ -20,14 +20,13 @@ from trainpool.ir import mark
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import RunResult, State, TaskResult, shape, worst
 from trainpool.rewriting import Rewrite
-from trainpool.running import execution, on_hosts, preflight, task_io
+from trainpool.running import execution, preflight, task_io
 from trainpool.running.engine import Cancelled, Engine
 from trainpool.running.output import TaskOutput
 from trainpool.runtime import failures
 from trainpool.runtime.errors import Problem
 from trainpool.runtime.placeholders import Resolver
 from trainpool.runtime.verdict import Verdict
-from trainpool.targets.ssh import Ssh
 from trainpool.targets.vertex.rehearsal import RUN_VALUES
 
 _LOG = logging.getLogger("trainpool")
@@ -47,9 +46,11 @@ class _Runner:
             policies = (t.spec.get("triggerPolicy", {}) for t in [*task.ancestors, task])
             if task.container and not any("condition" in policy for policy in policies):
                 preflight.check_task(task, self._plans.get(task.path))
-        self._target = rewrite.target
-        if isinstance(self._target, Ssh):
-            on_hosts.check_hosts(self._target, filter(_is_for_hosts, self._steps))
+        self._target: Any = rewrite.target
+        if remote := list(filter(_is_for_hosts, self._steps)):
+            from trainpool.running.on_hosts import check_hosts
+
+            check_hosts(self._target, remote)
         self._stopped = threading.Event()
         self._engine = Engine(self._pipeline, self._execute, self._stopped)
         self._folder = RunFolder()
@@ -142,8 +143,10 @@ class _Runner:
         preflight.check_task(task, plan)
         with (record / "output.log").open("wb") as log:
             output = TaskOutput(task.name, log)
-            if plan and isinstance(self._target, Ssh) and _is_for_hosts(task):
-                start = on_hosts.on_hosts(self._target, task, plan, given, record, output.write)
+            if plan and _is_for_hosts(task):
+                from trainpool.running.on_hosts import on_hosts
+
+                start = on_hosts(self._target, task, plan, given, record, output.write)
             else:
                 resolver = Resolver(given, self._run_level(record))
                 start = execution.on_this_machine(

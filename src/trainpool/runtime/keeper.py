@@ -7,6 +7,7 @@ must always answer. It lives through restarts, so torch is imported once.
 
 from __future__ import annotations
 
+import gc
 import os
 import queue
 import shutil
@@ -42,6 +43,8 @@ class Keeper:
     def _load(self, name: str) -> Launcher | None:
         if name == "direct":
             return Direct()
+        # This process makes next to no garbage, and collecting slows torch's import.
+        gc.set_threshold(1_000_000)
         try:
             from .torchrun import Torchrun
         except ImportError as error:

@@ -37,7 +37,9 @@ def module_command(python: str, module: str) -> list[str]:
         root = os.path.dirname(root)
     # The working directory comes off the path: a user's queue.py must not shadow Python's.
     code = f"import sys;sys.path[:]=[*filter(None,sys.path),{root!r}]\n"
-    return [python, "-c", f"{code}from {package}.{module} import main;main()"]
+    # The guard needs no installed package, and starts sooner without them.
+    flags = "-Sc" if module == "guard" else "-c"
+    return [python, flags, f"{code}from {package}.{module} import main;main()"]
 
 
 def adopt_orphans() -> None:
@@ -52,7 +54,7 @@ def adopt_orphans() -> None:
 def descendants(root: int) -> list[Process]:
     """The living processes below `root`. Empty on a system without /proc."""
     children: dict[int, list[tuple[Process, bool]]] = {}
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else []:
+    for name in _candidates(root):
         if name.isdigit():
             with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
                 stat = file.read().rpartition(b")")[2].split()
@@ -69,6 +71,22 @@ def descendants(root: int) -> list[Process]:
     return found
 
 
+def _candidates(root: int) -> list[str]:
+    """Where the kernel lists children, the rest of the machine need not be read."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return os.listdir("/proc") if os.path.isdir("/proc") else []
+    found = [str(root)]
+    for pid in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with (
+                    contextlib.suppress(OSError),
+                    open(f"/proc/{pid}/task/{thread}/children") as file,
+                ):
+                    found += file.read().split()
+    return found
+
+
 def send(pids: Iterable[int], number: int) -> None:
     """Signal processes, or groups where negative, that may have ended already."""
     for pid in pids:
@@ -78,8 +96,9 @@ def send(pids: Iterable[int], number: int) -> None:
 
 def kill_descendants(root: int) -> None:
     deadline = time.monotonic() + _KILL_WAIT_S
-    # Look again after each pass: a process may fork between the look and the kill.
-    while (found := descendants(root)) and time.monotonic() < deadline:
+    # Look again after each pass, since a process may fork between the look and the kill. And
+    # look twice: a list of children can skip one while another is being reaped.
+    while (found := descendants(root) or descendants(root)) and time.monotonic() < deadline:
         send((process.pid for process in found), signal.SIGKILL)
         time.sleep(0.005)
 

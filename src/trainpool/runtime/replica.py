@@ -78,7 +78,7 @@ class Replica:
         next_tick = 0.0
         while self._verdict is None:
             with contextlib.suppress(queue.Empty):
-                link, message = self._inbox.get(timeout=_TICK_S)
+                link, message = self._inbox.get(timeout=_TICK_S if self._ranks else 1)
                 if link in (None, self._primary, self._keeper) or message["kind"] == "welcome":
                     getattr(self, f"_on_{message['kind']}")(link, message)
             if self._verdict is None and time.monotonic() >= next_tick:

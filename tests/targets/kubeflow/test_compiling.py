@@ -71,7 +71,7 @@ def test_the_rarer_settings():
         kubernetes.add_ephemeral_volume(task, "scratch", "/scratch", ["ReadWriteOnce"], "5Gi")
         kubernetes.empty_dir_mount(task, "memory", "/dev/shm", "Memory", "2Gi")
         kubernetes.add_node_affinity(task, [{"key": "zone", "operator": "In", "values": ["a"]}])
-        kubernetes.add_toleration_json(task, {"key": "a", "tolerationSeconds": 5})
+        kubernetes.add_toleration_json(task, {"key": "a", "toleration_seconds": 5})
         kubernetes.add_toleration_json(task, [{"key": "b"}])
         kubernetes.set_security_context(task, run_as_user=1000)
         kubernetes.set_image_pull_policy(task, "Always")
