@@ -5,13 +5,14 @@ Google's proto, and starts each replica's command with Vertex's variables.
 """
 
 import json
+import os
 import socket
 from pathlib import Path
 
 import yaml
 
 import trainpool
-from tests.rigs.processes import Started
+from tests.rigs.processes import BIN, Started
 
 RUN_VALUES = {
     "{{$.pipeline_google_cloud_project_id}}": "the-project",
@@ -124,6 +125,8 @@ class Job:
             "MASTER_ADDR": self.host,
             "MASTER_PORT": str(self.port),
             "TRAINPOOL_SKIP_INSTALL": "1",
+            # The folder of the replicas' python3.
+            "PATH": f"{os.environ.get('TRAINPOOL_TEST_IMAGE', BIN)}:{os.environ['PATH']}",
             **{e["name"]: e["value"].replace("$$", "$") for e in container.get("env", [])},
             **(env or {}),
         }

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kfp import dsl
 
-from tests.rigs import vertex_backend
+from tests.rigs import processes, vertex_backend
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +55,10 @@ def test_a_failed_install_fails_the_group_with_pips_words():
     for started in [job.start(number, machine(f"site{number}")) for number in (0, 1)]:
         report = started.ends_with(1).last_lines
         assert "its install script exited with code 1" in report and "no-such-package" in report
+
+
+def test_an_image_without_torch_is_told_what_to_do():
+    Path("empty/torch").mkdir(parents=True)
+    Path("empty/torch/__init__.py").write_text("raise ImportError('no torch here')")
+    done = processes.trainpool("launch", "--no-python", "true", env={"PYTHONPATH": "empty"})
+    assert "or set `launcher: direct`" in done.ends_with(1).stderr

@@ -8,6 +8,7 @@ must always answer. It lives through restarts, so torch is imported once.
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import queue
 import shutil
@@ -15,11 +16,14 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from collections.abc import Sequence
 
 from . import network, processes
 from .launchers import Direct, Launch, Launcher
 from .link import Link, Message
+
+_SHAPE_RULES, _WHOLE = "torch._meta_registrations", "whole"
 
 
 class Keeper:
@@ -43,9 +47,8 @@ class Keeper:
     def _load(self, name: str) -> Launcher | None:
         if name == "direct":
             return Direct()
-        # This process makes next to no garbage, and collecting slows torch's import.
-        gc.set_threshold(1_000_000)
         try:
+            _import_torch_quickly()
             from .torchrun import Torchrun
         except ImportError as error:
             self._link.send(
@@ -80,13 +83,25 @@ class Keeper:
         os._exit(0)
 
 
+def _import_torch_quickly() -> None:
+    """No tensor is used here, so the shape rules of operators, a fifth of the time, are skipped."""
+    gc.set_threshold(1_000_000)
+    if sys.argv[-1] != _WHOLE:
+        sys.modules[_SHAPE_RULES] = types.ModuleType(_SHAPE_RULES)
+        try:
+            importlib.import_module(f"{__package__}.torchrun")
+        except Exception:  # Another torch may need them, and cannot be imported a second time.
+            again = processes.module_command(sys.executable, "keeper")
+            os.execv(sys.executable, [*again, *sys.argv[1:], _WHOLE])
+
+
 def _outlast_signals() -> None:
     # A handler, not SIG_IGN, which the ranks would inherit.
     processes.on_stop_signal(lambda _: None)
 
 
 def main() -> None:
-    fd, folder, launcher, scope, nproc = sys.argv[1:]
+    fd, folder, launcher, scope, nproc = sys.argv[1:6]
     processes.adopt_orphans()
     _outlast_signals()
     Keeper(socket.socket(fileno=int(fd)), folder).serve(launcher, scope == "loopback", int(nproc))
