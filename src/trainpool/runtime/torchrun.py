@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 from datetime import timedelta
@@ -43,7 +44,8 @@ class Torchrun:
         if launch.index == 0:
             # The rendezvous shares this server. It is made here so that it listens where the
             # runtime chose, and stays up while other machines' ranks still use it.
-            self._store = TCPStore(
+            serve = functools.partial(
+                TCPStore,
                 launch.master_addr,
                 launch.master_port,
                 is_master=True,
@@ -52,6 +54,10 @@ class Torchrun:
                 multi_tenant=True,
                 master_listen_fd=store_port.detach(),
             )
+            try:
+                self._store = serve()
+            except NotImplementedError:  # In older versions, libuv cannot take over a socket.
+                self._store = serve(use_libuv=False)
         rendezvous = StaticTCPRendezvous(
             launch.master_addr,
             launch.master_port,
