@@ -121,7 +121,11 @@ def _csv(text: str, label: str) -> Iterator[Row]:
     named = re.fullmatch(r'"?sep=(.)"?', first)
     separator = named[1] if named else max(",;\t|", key=re.sub(r'".*?"', "", first).count)
     text = text.replace(first, "", 1) if named else text
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    # A space may be part of an answer, so it is dropped only where the header is spaced too.
+    spaced = first.count(f"{separator} ") == first.count(separator) > 0
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     header: list[str] = []
     line = 1
     try:

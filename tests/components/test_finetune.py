@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from kfp import dsl
@@ -12,6 +13,7 @@ import trainpool
 from tests.rigs.network import Host
 from tests.rigs.processes import BIN, ROOT, Started, a_rank, overrides, wait_for
 from tests.rigs.processes import trainpool as command
+from tests.rigs.web import Service
 from trainpool.components import finetune
 from trainpool.components.training.recipe import BadInput
 
@@ -187,3 +189,50 @@ def test_destinations(monkeypatch):
     Export("out").copy("model")
     with pytest.raises(BadInput, match="out is not empty"):
         Export("out").check(in_container=False)
+
+
+class CloudStorage(Service):
+    def __init__(self, host):
+        super().__init__(host)
+        self.objects = {}
+
+    def answer(self, call):
+        def described(name):
+            return {"bucket": "bucket", "name": name, "size": str(len(self.objects[name]))}
+
+        name = unquote(call.path.partition("/o/")[2])
+        if call.method == "POST":
+            name = call.query.get("name") or json.loads(call.body)["name"]
+            return 200, {}, ("Location", f"{self.url}/upload/o/{name}")
+        if call.method == "PUT":
+            self.objects[name] = call.body.decode()
+        if not name:
+            return 200, {
+                "items": [
+                    described(n) for n in self.objects if n.startswith(call.query.get("prefix", ""))
+                ]
+            }
+        if name not in self.objects:
+            return 404, {}
+        if call.method == "DELETE":
+            return 200, self.objects.pop(name)
+        return 200, self.objects[name] if call.query.get("alt") == "media" else described(name)
+
+
+def test_to_and_from_cloud_storage():
+    code = """if True:
+        from trainpool.components.language.storage import Export, download
+        Export("gs://bucket/out").check(True)
+        Export("gs://bucket/out").copy("model")
+        print(open(download("gs://bucket/out", "back", "base_model") + "/inner/weights").read())
+        Export("gs://bucket/out").check(True)
+    """
+    os.makedirs("model/inner")
+    Path("model/inner/weights").write_text("the weights")
+    host = Host("storage")
+    with CloudStorage(host) as storage:
+        env = {"STORAGE_EMULATOR_HOST": storage.url, "no_proxy": "127.0.0.1"}
+        done = Started(host.wrap(["python3", "-c", code]), env).ends_with(1)
+    host.close()
+    assert storage.objects == {"out/inner/weights": "the weights"}
+    assert "the weights" in done.stdout and "gs://bucket/out is not empty" in done.stderr

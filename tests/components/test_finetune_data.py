@@ -47,9 +47,10 @@ def as_parquet():
         CSV.replace("\n", "\r\n").replace("prompt,", " Prompt ,").encode("utf-8-sig"),
         f"\n{SEMICOLONS};\n\n",
         f"sep=;\n{SEMICOLONS}",
+        SEMICOLONS.replace(";c", "; c").replace(";0", "; 0").replace(";1", "; 1"),
         as_parquet(),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_files_as_people_save_them(data):
     assert [(one.prompt, one.answer) for one in read(data)] == PAIRS

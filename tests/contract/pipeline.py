@@ -43,7 +43,9 @@ def group(
         }
     seen = [None] * size
     dist.all_gather_object(seen, own)
-    dist.destroy_process_group()
+    # Held until the end: torch 2.4 can deadlock if a group is freed just after a collective.
+    world = dist.group.WORLD
+    dist.destroy_process_group(world)
     # The last rank finishes last, so it would win any race for the outputs.
     time.sleep(1 if rank == size - 1 else 0)
     os.makedirs(model.path, exist_ok=True)

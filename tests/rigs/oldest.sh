@@ -13,6 +13,6 @@ build/oldest/bin/pytest -q --tb=short -n 2 tests/contract tests/components/test_
 # The runtime and the bundled trainer: Python 3.9 and torch 2.4, as an image would have them.
 [ -d build/oldest-image ] || micromamba create --yes --quiet --prefix "$PWD/build/oldest-image" \
     --channel conda-forge python=3.9 pip "pytorch-cpu=2.4"
-build/oldest-image/bin/pip install --quiet --no-deps "kfp==2.17.*" safetensors
+build/oldest-image/bin/pip install --quiet --no-deps "kfp==2.17.*" packaging safetensors
 TRAINPOOL_TEST_IMAGE="$PWD/build/oldest-image/bin" build/oldest/bin/pytest -q --tb=short -n 2 \
     tests/runtime/test_faults.py tests/components/test_digits.py -k "torchrun or vertex_commands"

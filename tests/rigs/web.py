@@ -24,11 +24,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = {key.lower(): value for key, value in self.headers.items()}
         call = Call(self.command, url.path, query, headers, body)
         self.server.service.calls.append(call)
-        status, reply = self.server.service.answer(call)
+        status, reply, *more = self.server.service.answer(call)
         data = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
+        for header in more:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 

@@ -20,7 +20,7 @@ ORDERS = json.loads(sys.argv[2])
 
 def collective():
     if ORDERS.get("torch"):
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=group)
 
 
 def until(name):
@@ -46,7 +46,7 @@ def train_until_told():
         done = os.path.exists("finish")
         if ORDERS.get("torch"):
             votes = torch.tensor([float(done)])
-            dist.all_reduce(votes)
+            dist.all_reduce(votes, group=group)
             done = bool(votes.item())
 
 
@@ -194,7 +194,7 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
         impatient = datetime.timedelta(seconds=ORDERS.get("group_timeout_s", 1800))
         dist.barrier()
-        dist.distributed_c10d._set_pg_timeout(impatient, dist.group.WORLD)
+        group = dist.new_group(timeout=impatient)
     print(f"round {ROUND} checkpoints {os.environ.get('TRAINPOOL_CHECKPOINT_DIR')}")
     # No fault comes before every rank is up, so that each test sees one order of events.
     Path(f"up-{ROUND}-{RANK}").touch()
@@ -207,4 +207,5 @@ if __name__ == "__main__":
     finally:
         Path(f"exiting-{RANK}").touch()
     if ORDERS.get("torch"):
-        dist.destroy_process_group()
+        # With no teardown, in which torch 2.4 can deadlock just after a collective.
+        os._exit(0)

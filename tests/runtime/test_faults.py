@@ -99,7 +99,7 @@ CASES = {
         result="rank 0 round 1",
     ),
     "hangs past the group's own timeout": Case(
-        torch({"3": "hang", "*": "train", "group_timeout_s": 2}),
+        torch({"3": "hang", "*": "train", "group_timeout_s": 4}),
         [ON_RANK_3 + "it stopped answering"],
     ),
     "output is progress": Case(

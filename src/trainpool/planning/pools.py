@@ -28,6 +28,15 @@ def plan_pools(decision: Decision, replicas: int) -> list[Pool]:
     return pools
 
 
+def require_one_backend(decision: Decision) -> None:
+    if len({bool(pool.accelerator_count) for pool in decision.pools}) > 1:
+        raise decision.error(
+            "worker_pool",
+            "one pool has GPUs and the other has none, and such ranks cannot form one NCCL "
+            "group. Give both pools GPUs, or neither.",
+        )
+
+
 def _named(pool: PoolSettings) -> _Hardware:
     named = {key: getattr(pool, key) for key in HARDWARE if getattr(pool, key) is not None}
     if "machine_type" in named:

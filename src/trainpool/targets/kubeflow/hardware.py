@@ -9,7 +9,7 @@ from trainpool.config import values
 from trainpool.errors import did_you_mean
 from trainpool.ir.pipeline import Json
 from trainpool.planning.decision import Decision
-from trainpool.planning.pools import own_amount
+from trainpool.planning.pools import own_amount, require_one_backend
 from trainpool.results import Pool
 
 _GPU = "nvidia.com/gpu"
@@ -18,12 +18,7 @@ _SIZES = {"cpu": values.cpus, "memory": values.memory_bytes}
 
 def check(decision: Decision) -> None:
     decision.pools = [_with_accelerator(decision, _sized(decision, p)) for p in decision.pools]
-    if len({bool(pool.accelerator_count) for pool in decision.pools}) > 1:
-        raise decision.error(
-            "worker_pool",
-            "one pool has GPUs and the other has none, and such ranks cannot form one NCCL "
-            "group. Give both pools GPUs, or neither.",
-        )
+    require_one_backend(decision)
     for key in _SIZES if decision.is_job else ():
         if "{{$" in (own_amount(decision.task, key, "Request") or ""):
             problem = "the task's request for it is a pipeline parameter. Give it a constant."

@@ -11,6 +11,7 @@ from trainpool.config.values import memory_bytes
 from trainpool.errors import listing
 from trainpool.machines import Machine
 from trainpool.planning.decision import Decision
+from trainpool.planning.pools import require_one_backend
 from trainpool.results import Pool
 
 _GIB = 2**30
@@ -21,15 +22,9 @@ _DEFAULT_CPUS, _DEFAULT_GIB = 4, 15
 
 def check(decision: Decision) -> None:
     decision.pools = [_check_pool(decision, pool) for pool in decision.pools]
-    primary, last = decision.pools[0], decision.pools[-1]
-    if bool(primary.accelerator_count) != bool(last.accelerator_count):
-        raise decision.error(
-            "worker_pool",
-            "one pool has GPUs and the other has none, and such ranks cannot form one NCCL "
-            "group. Give both pools GPUs, or neither.",
-        )
+    require_one_backend(decision)
     if not decision.is_job:
-        decision.notes.append(_what_vertex_chooses(primary))
+        decision.notes.append(_what_vertex_chooses(decision.pools[0]))
     decision.warnings[:] = dict.fromkeys(decision.warnings)
     decision.notes[:] = dict.fromkeys(decision.notes)
 
