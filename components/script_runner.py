@@ -101,7 +101,7 @@ def _call(command: list[str], env: dict[str, str], source: Path) -> int:
             env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(holder.getsockname()[1]))
         child = subprocess.Popen(command, env=env, cwd=source if source.is_dir() else None)
         # trainpool signals the whole process group, and the script must hear it once.
-        signal.signal(signal.SIGTERM, lambda number, _: supervised or child.send_signal(number))
+        signal.signal(signal.SIGTERM, lambda n, _: None if supervised else child.send_signal(n))
         return child.wait()
 
 

@@ -85,7 +85,7 @@ def _example(
 
 def _messages(place: str, value: Any) -> list[Mapping[str, Any]]:
     try:
-        messages = []
+        messages: list[Mapping[str, Any]] = []
         for message in json.loads(value) if isinstance(value, str) else value:
             role = message.get("role", message.get("from")).lower()
             content = message.get("content", message.get("value")) or ""

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from trainpool.errors import Interrupted, RunFailed, TrainpoolError
 from trainpool.folder import RunFolder
@@ -28,6 +28,9 @@ from trainpool.runtime.errors import Problem
 from trainpool.runtime.placeholders import Resolver
 from trainpool.runtime.verdict import Verdict
 from trainpool.targets.vertex.rehearsal import RUN_VALUES
+
+if TYPE_CHECKING:
+    from trainpool.targets.ssh import Ssh
 
 _LOG = logging.getLogger("trainpool")
 
@@ -46,7 +49,7 @@ class _Runner:
             policies = (t.spec.get("triggerPolicy", {}) for t in [*task.ancestors, task])
             if task.container and not any("condition" in policy for policy in policies):
                 preflight.check_task(task, self._plans.get(task.path))
-        self._target: Any = rewrite.target
+        self._target = cast("Ssh", rewrite.target)  # Used only for tasks on hosts.
         if remote := list(filter(_is_for_hosts, self._steps)):
             from trainpool.running.on_hosts import check_hosts
 
