@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import base64
 import functools
 import importlib
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 from trainpool import runtime
 from trainpool.minify import minify
+from trainpool.runtime.spec import FROM_TEXT, as_text
 
 BUDGET = 40 * 1024
 
@@ -23,7 +23,7 @@ sys.path[:] = filter(None, sys.path)
 import base64, os, tempfile, {codec}
 folder = tempfile.mkdtemp(prefix='trainpool-')
 os.mkdir(folder + '/trainpool_runtime')
-packed = base64.b85decode(sys.argv.pop(1).translate(dict(zip(b'.,:/[]', {unsafe}))))
+packed = base64.b85decode(sys.argv.pop(1).translate(dict({table})))
 for module in {codec}.decompress(packed).decode().split(chr(0)):
     name, source = module.split(' ', 1)
     with open(folder + '/trainpool_runtime/' + name + '.py', 'w') as file: file.write(source)
@@ -31,8 +31,6 @@ sys.path.append(folder)
 from trainpool_runtime.{entry} import main
 main(folder)
 """
-# Base 85, less what the platforms expand, and what Go's JSON writes as six characters.
-_UNSAFE = b"${}<>&"
 # Run as processes or scripts of their own, so no import names them.
 _STARTED = {
     "replica": ("keeper",),
@@ -50,7 +48,7 @@ def boot_command(python: str, entry: str, without: frozenset[str] = frozenset())
 
 def boot_source(entry: str) -> str:
     """Python that takes the bundle from its first argument."""
-    return _BOOT.format(entry=entry, codec=_codec(entry).__name__, unsafe=list(_UNSAFE))
+    return _BOOT.format(entry=entry, codec=_codec(entry).__name__, table=list(FROM_TEXT.items()))
 
 
 def _codec(entry: str) -> Any:
@@ -69,8 +67,7 @@ def bundle(entry: str, without: frozenset[str]) -> str:
             sources[name], imported = _module(name)
             wanted += [*imported, *_STARTED.get(name, ())]
     joined = "\0".join(f"{name} {source}" for name, source in sorted(sources.items()))
-    packed = base64.b85encode(_codec(entry).compress(joined.encode("ascii"), 9))
-    return packed.translate(bytes.maketrans(_UNSAFE, b".,:/[]")).decode()
+    return as_text(_codec(entry).compress(joined.encode("ascii"), 9))
 
 
 @functools.cache

@@ -68,7 +68,9 @@ def on_hosts(
     sync_dir: Path | None,
 ) -> Verdict:
     from trainpool import sources
-    from trainpool.hosts.group import Errand, HostGroup, Needs, new_folder
+    from trainpool.hosts.checking import Needs
+    from trainpool.hosts.connections import Connections
+    from trainpool.hosts.group import Errand, HostGroup, new_folder
     from trainpool.runtime.parcel import Entry
 
     folder, path, files = new_folder(access), script_path(script), []
@@ -97,9 +99,11 @@ def on_hosts(
         keep_both=True,
     )
     paths = [(os.getcwd(), path)] if path and not sync_dir else []
-    with HostGroup(hosts, access, write) as group:
-        processes.on_stop_signal(group.stop)
-        verdict = group.run(Needs(script.policy.launcher == "torchrun", paths=paths), errand)
+    with Connections(hosts, access, write) as connections:
+        processes.on_stop_signal(connections.stop)
+        verdict = HostGroup(connections).run(
+            Needs(script.policy.launcher == "torchrun", paths=paths), errand
+        )
     if results and results.exists():
         _LOG.info("the files that %s wrote are in %s", script.name, os.path.relpath(results))
     return verdict

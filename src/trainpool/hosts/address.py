@@ -1,4 +1,4 @@
-"""Read the address of a primary."""
+"""Read and write HOST:PORT."""
 
 from __future__ import annotations
 
@@ -12,3 +12,7 @@ def split_address(address: str) -> tuple[str, int | None]:
     if not found or not 0 < int(found[3] or 1) < 65536:
         raise InputError(f"primary: expected HOST or HOST:PORT, not {address!r}.")
     return found[1] or found[2], int(found[3]) if found[3] else None
+
+
+def join_address(host: str, port: int | None) -> str:
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")

@@ -33,7 +33,6 @@ _REMEDIES = {
     "not found": "Name the host's interpreter with --python, or ssh.python in a config.",
     "No such file": "Name the host's interpreter with --python, or ssh.python in a config.",
 }
-_CLOSE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Connection(io.RawIOBase):
         self._discarding = True
         self._orders.put(None)
 
-    def wait(self, timeout_s: float = _CLOSE_S) -> None:
+    def wait(self, timeout_s: float) -> None:
         """The host ends the connection once it has cleaned up."""
         if not self._ended.wait(max(timeout_s, 0)):
             self._ssh.kill()

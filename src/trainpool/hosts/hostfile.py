@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainpool.config.text import read_text
 from trainpool.errors import InputError, did_you_mean
+from trainpool.hosts.address import join_address
 
 # Neither part may start with a dash, or hold what a ProxyCommand's shell would act on.
 _HOST = re.compile(
@@ -30,8 +31,7 @@ class Host:
 
     @property
     def label(self) -> str:
-        name = f"[{self.name}]" if ":" in self.name else self.name
-        return f"{name}:{self.port}" if self.port else name
+        return join_address(self.name, self.port)
 
 
 def read_hosts(path: Path) -> list[Host]:

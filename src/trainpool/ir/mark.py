@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +41,7 @@ def read(task: Task) -> Mark | None:
     target, _, packed = rest.partition(":")
     try:
         return Mark(target, **unpack(packed))
-    except (binascii.Error, zlib.error, ValueError, TypeError):
+    except (zlib.error, ValueError, TypeError):
         raise InputError(
             f"task {task.path}: {VARIABLE} is damaged. Compile the pipeline's source again."
         ) from None

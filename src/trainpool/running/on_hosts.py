@@ -14,7 +14,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trainpool.hosts.group import Errand, HostGroup, Needs, new_folder
+from trainpool.hosts.checking import Needs, check
+from trainpool.hosts.connections import Connections
+from trainpool.hosts.group import Errand, HostGroup, new_folder
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import TaskPlan
 from trainpool.running.execution import Emit, Execution
@@ -35,13 +37,13 @@ def check_hosts(target: Ssh, tasks: Iterable[Task]) -> None:
     specs = list(map(_spec, tasks))
     if specs:
         hosts = target.hosts(max(len(spec.nprocs) for spec in specs))
-        with HostGroup(hosts, target.access, lambda *_: None) as group:
-            group.check(_needs(specs))
+        with Connections(hosts, target.access, lambda *_: None) as connections:
+            check(connections, _needs(specs))
 
 
 @dataclass(eq=False)
 class _OnHosts:
-    group: HostGroup
+    hosts: Connections
     needs: Needs
     errand: Errand
     outputs: Path
@@ -49,10 +51,10 @@ class _OnHosts:
     places: list[tuple[str, str]]
 
     def stop(self, number: int) -> None:
-        self.group.stop(number)
+        self.hosts.stop(number)
 
     def run(self) -> Verdict:
-        verdict = self.group.run(self.needs, self.errand)
+        verdict = HostGroup(self.hosts).run(self.needs, self.errand)
         path = self.outputs / "executor_output.json"
         if verdict.code == 0 and path.exists():
             with contextlib.suppress(ValueError):
@@ -108,8 +110,8 @@ def on_hosts(
         emit(stream, lines)
         _keep_by_rank(lines, record)
 
-    with HostGroup(target.hosts(plan.replicas), target.access, keep) as group:
-        yield _OnHosts(group, _needs([spec]), errand, record / "outputs", places)
+    with Connections(target.hosts(plan.replicas), target.access, keep) as connections:
+        yield _OnHosts(connections, _needs([spec]), errand, record / "outputs", places)
 
 
 def _spec(task: Task) -> Spec:

@@ -107,6 +107,7 @@ class TrainingJob:
                     self._api.call("POST", path, fill(candidate["manifest"], values))
                     for other, reason in reasons.items():
                         say(f"not a {other}: {reason}")
+                    say(f"{title} is the first kind asked for that is installed, allowed and fits")
                     return candidate
             except ApiError as error:
                 if error.passing:

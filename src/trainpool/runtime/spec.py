@@ -16,6 +16,8 @@ FORMAT = 1
 HIDDEN = "trainpool-"
 LOOP_ITEM = HIDDEN + "loop-"
 PROJECT = HIDDEN + "project"
+# Base 85, less what the platforms expand, and what Go's JSON writes as six characters.
+FROM_TEXT = str.maketrans(".,:/[]", "${}<>&")
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,12 @@ class Spec:
 def pack(value: Any) -> str:
     """Encode a value as text that no shell, platform or placeholder pass will alter."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return base64.b64encode(zlib.compress(text.encode(), 9)).decode()
+    return as_text(zlib.compress(text.encode(), 9))
 
 
 def unpack(text: str) -> Any:
-    return json.loads(zlib.decompress(base64.b64decode(text)))
+    return json.loads(zlib.decompress(base64.b85decode(text.translate(FROM_TEXT))))
+
+
+def as_text(data: bytes) -> str:
+    return base64.b85encode(data).decode().translate({new: old for old, new in FROM_TEXT.items()})

@@ -138,7 +138,8 @@ def test_pods_stop_when_the_launcher_is_killed(kfp, kind):
     first = [pod.lives[0] for pod in training_pods(kfp)]
     step.life.signal(signal.SIGKILL)
     wait_for(lambda: all(life.ended.is_set() for life in first), within_s=20)
-    nothing_trains(kfp, 60)
+    nothing_trains(kfp)
+    assert len(training_pods(kfp)) == 2
     assert (
         sum(life.log.count("] training") for pod in training_pods(kfp) for life in pod.lives) == 2
     )

@@ -143,7 +143,7 @@ def test_the_tasks_settings_reach_the_pods(kfp, kind):
         ("2.2.1", "created TrainJob of Trainer 2.2"),
         ("2.1.0", "created TrainJob of Trainer 2.1"),
         ("2.0.1", "warning: Trainer 2.0 cannot turn the Istio sidecar off"),
-        (None, "not a TrainJob: it is not installed\n[trainpool] created PyTorchJob"),
+        (None, "not a TrainJob: it is not installed\n[trainpool] PyTorchJob is the first"),
     ],
 )
 def test_auto_finds_the_version_of_trainer(kfp, installed, chosen):

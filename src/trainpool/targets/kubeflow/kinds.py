@@ -22,6 +22,8 @@ _PORT = 29500
 _DEFAULT_GRACE_S, _MARGIN_S = 30, 10
 # A finished job is removed after this, should its launcher have been killed.
 _KEPT_S = 600
+# The exit code of a Job's pod whose launcher is gone.
+_ORPHANED = 75
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def indexed_job(job: Description) -> list[Json]:
     index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
     container = _container(
         job,
-        1,
+        _ORPHANED,
         {"name": "PET_NNODES", "value": str(job.replicas)},
         {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": index}}},
         {"name": "PET_MASTER_ADDR", "value": slot("primary")},
@@ -127,6 +129,11 @@ def indexed_job(job: Description) -> list[Json]:
         # A failed job's pods are deleted with their logs, so the launcher must end it first.
         "backoffLimit": (job.policy.max_restarts + 2) * job.replicas,
         "activeDeadlineSeconds": job.deadline_s,
+        "podFailurePolicy": {
+            "rules": [
+                {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [_ORPHANED]}}
+            ]
+        },
         "ttlSecondsAfterFinished": _KEPT_S,
         "template": _template(job, container, restartPolicy="Never", subdomain=slot("name")),
     }

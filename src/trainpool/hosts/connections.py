@@ -1,0 +1,73 @@
+"""A connection to each host, with all that they say in one queue."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from trainpool.hosts.connection import Access, Connection
+from trainpool.hosts.hostfile import Host
+from trainpool.runtime.link import Message
+
+Problems = list[tuple[Connection, str]]
+_CLOSE_S = 10.0
+
+
+class Stopped(Exception):
+    def __init__(self, by: signal.Signals) -> None:
+        self.by = by
+
+
+class Connections(contextlib.AbstractContextManager["Connections"]):
+    def __init__(
+        self, hosts: Sequence[Host], access: Access, emit: Callable[[int, bytes], None]
+    ) -> None:
+        self.access = access
+        self.inbox: queue.SimpleQueue[tuple[Connection | None, Message]] = queue.SimpleQueue()
+        self.links = [
+            Connection(h, access, lambda *pair: self.inbox.put(pair), emit) for h in hosts
+        ]
+
+    def __exit__(self, *_: object) -> None:
+        deadline = time.monotonic() + _CLOSE_S
+        for link in self.links:
+            link.hang_up()
+        for link in self.links:
+            link.wait(deadline - time.monotonic())
+
+    def stop(self, number: int) -> None:
+        """Pass a signal on. Safe to call from any thread, and from a signal handler."""
+        self.inbox.put((None, {"kind": "signal", "number": number}))
+
+    def collect(
+        self, links: Iterable[Connection], timeout_s: float | None
+    ) -> tuple[dict[Connection, Message], Problems]:
+        """One answer from each. With no timeout, the first problem ends the wait."""
+        waiting, deadline = set(links), timeout_s and time.monotonic() + timeout_s
+        answers: dict[Connection, Message] = {}
+        problems: Problems = []
+        while waiting and (timeout_s or not problems):
+            try:
+                link, message = self.inbox.get(
+                    timeout=deadline and max(deadline - time.monotonic(), 0)
+                )
+            except queue.Empty:
+                return answers, problems + [(link, "it does not answer.") for link in waiting]
+            if link is None:
+                raise Stopped(signal.Signals(message["number"]))
+            if message["kind"] not in ("lost", "problem"):
+                answers[link] = message
+            elif all(link is not known for known, _ in problems):
+                problems.append((link, message["text"]))
+                answers.pop(link, None)
+            waiting.discard(link)
+        return answers, problems
+
+    def listed(self, problems: Problems) -> str:
+        ordered = sorted(problems, key=lambda problem: self.links.index(problem[0]))
+        return "".join(
+            f"\n  {link.host.place}: {link.host.label}: {text}" for link, text in ordered
+        )
