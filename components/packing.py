@@ -6,6 +6,7 @@ cache would never hit.
 
 from __future__ import annotations
 
+import ast
 import base64
 import functools
 import io
@@ -67,6 +68,16 @@ def make_component(
     """`dsl.component`, with the files of an `archive` on the path while it runs."""
     component = dsl.component(function, **component_options)
     command = component.component_spec.implementation.container.command
-    command[-1] = _UNPACK.format(archive=base64.b64encode(packed).decode()) + command[-1]
+    source = _without_docstring(command[-1])
+    command[-1] = _UNPACK.format(archive=base64.b64encode(packed).decode()) + source
     component.name = component.component_spec.name = dsl.utils.maybe_rename_for_k8s(name)
     return component
+
+
+def _without_docstring(source: str) -> str:
+    """KFP has read the inputs' descriptions from it already, and room in a command is scarce."""
+    (function,) = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+    lines, docstring = source.split("\n"), function.body[0]
+    if ast.get_docstring(function):
+        del lines[docstring.lineno - 1 : docstring.end_lineno]
+    return "\n".join(lines)
