@@ -35,6 +35,10 @@ def _expand(text, env):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
 
 
+class _Missing(Exception):
+    pass
+
+
 class Life:
     """One start of a container."""
 
@@ -155,7 +159,9 @@ class Node(contextlib.ExitStack):
                 return
             binding = {"metadata": {"name": metadata["name"]}, "target": {"name": self._name}}
             call("POST", f"{path}/binding", binding, check=False)
-            pod = self._create(described)
+            # A job's Secret can be deleted before its pod starts. A kubelet leaves that pod waiting.
+            with contextlib.suppress(_Missing):
+                pod = self._create(described)
         if pod:
             life, restarts = pod.lives[-1], described["spec"]["restartPolicy"] == "OnFailure"
             if deleted and not pod.kill_at:
@@ -191,7 +197,6 @@ class Node(contextlib.ExitStack):
             mount["mountPath"]: self._mount(volumes[mount["name"]], own / mount["name"], spec)
             for mount in container["volumeMounts"]
         }
-        pod = Pod(described, self.network.add_host(private_files=True, mounts=mounts))
         env = {
             "PATH": f"{sys.prefix}/bin:/usr/bin:/bin",
             "KUBERNETES_SERVICE_HOST": GATEWAY,
@@ -204,6 +209,7 @@ class Node(contextlib.ExitStack):
         for entry in container.get("env", []):
             env[entry["name"]] = self._value(entry, described, env)
         command = [_expand(part, env) for part in container["command"] + container.get("args", [])]
+        pod = Pod(described, self.network.add_host(private_files=True, mounts=mounts))
         self.before_start(pod, command, env)
         pod.start = command, env
         pod.lives.append(Life(pod.host, command, env))
@@ -211,7 +217,10 @@ class Node(contextlib.ExitStack):
         return pod
 
     def _data(self, kind, name):
-        data = self.namespace.call("GET", f"{kind.lower()}s/{name}").json()["data"]
+        reply = self.namespace.call("GET", f"{kind.lower()}s/{name}", check=False)
+        if reply.status_code == 404:
+            raise _Missing
+        data = reply.json()["data"]
         return {k: base64.b64decode(v).decode() if kind == "secret" else v for k, v in data.items()}
 
     def _mount(self, volume, folder, spec):
@@ -231,7 +240,7 @@ class Node(contextlib.ExitStack):
             files = self._data("secret", volume["secret"]["secretName"])
         else:
             files = self._data("configMap", volume["configMap"]["name"])
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (folder / name).write_text(text)
         return folder
