@@ -224,7 +224,7 @@ def test_a_sharded_checkpoint_comes_back_whole(kfp):
 
 @dsl.container_component
 def hand_on(data: Input[Dataset], copy: Output[Dataset]):
-    script = 'test -s "$0"; [ "$RANK" = 0 ] || mv "$0" "$1"'
+    script = '[ "$RANK" = 0 ] || mv "$0" "$1"'
     return dsl.ContainerSpec(image=IMAGE, command=["sh", "-ec", script, data.path, copy.path])
 
 
@@ -255,16 +255,12 @@ def test_an_input_on_a_shared_volume_is_not_copied(kfp):
     @dsl.pipeline
     def mounted():
         data = dsl.importer("/data/rows", Dataset).output
-        kubernetes.mount_pvc(
-            hand_on(
-                data=data,
-            ),
-            "data",
-            "/data",
-        )
+        kubernetes.mount_pvc(hand_on(data=data), "data", "/data")
 
     (kfp.node.volume("data") / "rows").write_text("on the volume")
     data = TypedArtifact("/data/rows", {}, "system.Dataset")
     step = kfp.start(mounted, block(tasks={"hand-on": {}}, replicas=2), "hand-on", data=data)
     step.ends_with(0)
     assert (step.folder / "copy").read_text() == "on the volume"
+    # The rank moved the file itself, not a copy of it.
+    assert not list(kfp.node.volume("data").iterdir())
