@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet -c constraints.txt
+# Python then compiles only the modules that are used, once, which halves the set-up.
+INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
 
-.PHONY: demo test quick lint reference test-tensorflow test-oldest bench soak
+.PHONY: demo test servers quick lint reference test-tensorflow test-oldest bench soak
 
 demo: .venv/demo-installed
 	$(BIN)/trainpool run pipelines/digits.py -c config/local.yaml
 	$(BIN)/trainpool compile pipelines/digits.py -c config/vertex.yaml -o build/digits-vertex.yaml
 
-test: .venv/dev-installed
-	sh tests/rigs/install.sh
+test: .venv/dev-installed servers
 	$(PYTEST)
+
+servers:
+	sh tests/rigs/install.sh
 
 quick: .venv/dev-installed
 	$(PYTEST) -m "not slow"

@@ -91,24 +91,27 @@ def test_any_file_gives_rows_or_a_message(text):
         assert str(error).startswith("rows")
 
 
+OWN_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}<|endoftext|>\n{% endfor %}"
+    "{{ '[assistant]\n' if add_generation_prompt else '' }}"
+)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "row", "learned"),
+    ("template", "row", "learned"),
     [
-        (
-            "distilbert/distilgpt2",
-            {"prompt": "Capital:", "completion": " Oslo"},
-            " Oslo<|endoftext|>",
-        ),
-        ("distilbert/distilgpt2", {"text": "All of it"}, "All of it<|endoftext|>"),
-        ("distilbert/distilgpt2", None, "Hi<|endoftext|>4<|endoftext|>"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", None, "Hi<|im_end|>\n4<|im_end|>\n"),
+        (None, {"prompt": "Capital:", "completion": " Oslo"}, " Oslo<|endoftext|>"),
+        (None, {"text": "All of it"}, "All of it<|endoftext|>"),
+        (None, None, "Hi<|endoftext|>4<|endoftext|>"),
+        (OWN_TEMPLATE, None, "Hi<|endoftext|>\n4<|endoftext|>\n"),
     ],
+    ids=["completion", "text", "chat", "chat with the model's template"],
 )
-def test_the_loss_is_on_the_answer_only(model, row, learned):
+def test_the_loss_is_on_the_answer_only(template, row, learned):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", chat_template=template)
     (example,) = read(json.dumps(row or {"messages": [{"role": r, "content": c} for r, c in CHAT]}))
     tokens = examples.tokenize(example, tokenizer)
     assert tokenizer.decode([label for label in tokens.labels if label >= 0]) == learned

@@ -4,10 +4,12 @@ ORDERS is JSON. "torch" makes the ranks join a gloo group. Other keys are "RANK"
 "@ROUND" to hold for one round only; the value is the name of a function below.
 """
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -61,8 +63,10 @@ def raise_after_echoes():
     finally:
         dist.destroy_process_group()
         for fd in map(int, os.listdir("/proc/self/fd")):
-            if os.path.realpath(f"/proc/self/fd/{fd}").rpartition("/")[2].startswith("socket:"):
-                ctypes.CDLL(None).shutdown(fd, 2)
+            with contextlib.suppress(OSError), socket.fromfd(fd, socket.AF_INET, 0) as connection:
+                # This fails for a listening socket, whose loss would make gloo abort.
+                connection.getpeername()
+                connection.shutdown(socket.SHUT_RDWR)
         until("exiting-0")
 
 
