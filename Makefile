@@ -5,13 +5,16 @@ INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
 
-.PHONY: demo test servers quick lint reference test-tensorflow test-oldest bench soak
+.PHONY: demo test test-all servers quick lint reference test-tensorflow test-oldest bench soak
 
 demo: .venv/demo-installed
 	$(BIN)/trainpool run pipelines/digits.py -c config/local.yaml
 	$(BIN)/trainpool compile pipelines/digits.py -c config/vertex.yaml -o build/digits-vertex.yaml
 
 test: .venv/dev-installed servers
+	$(PYTEST) -m "not repeat"
+
+test-all: .venv/dev-installed servers
 	$(PYTEST)
 
 servers:

@@ -5,32 +5,36 @@ import signal
 from pathlib import Path
 
 import pytest
+from kfp import dsl
 
 import trainpool
 from tests.rigs import digits, vertex_backend
 from tests.rigs.processes import ROOT, a_rank, overrides, wait_for
 from tests.rigs.processes import trainpool as command
+from trainpool.components import load_digits
 from trainpool.pipelines.digits import digits as pipeline
 
 pytestmark = pytest.mark.slow
 CONFIG = ROOT / "config" / "local.yaml"
 
 
-def run(*arguments, epochs=digits.EPOCHS, **settings):
-    options = ["-c", CONFIG, "--json", "--param", f"epochs={epochs}", *overrides(**settings)]
-    return command("run", digits.PIPELINE, *options, *arguments)
+def run(*arguments):
+    given = ["-c", CONFIG, "--param", f"epochs={digits.EPOCHS}", *arguments]
+    return command("run", digits.PIPELINE, *given).ends_with(0)
 
 
 @pytest.mark.parametrize(("replicas", "nproc"), [(1, 1), (1, 2), (3, 1)])
 def test_the_loss_is_the_same_at_every_size(replicas, nproc):
-    result = run(replicas=replicas, nproc_per_node=nproc, launcher="direct").ends_with(0).json
+    result = run(
+        "--json", *overrides(replicas=replicas, nproc_per_node=nproc, launcher="direct")
+    ).json
     digits.check(result["outputs"])
     assert result["tasks"]["train"]["world_size"] == replicas * nproc
 
 
 def test_the_demo_is_two_by_two_and_brief():
-    done = command("run", digits.PIPELINE, "-c", CONFIG, "--param", f"epochs={digits.EPOCHS}")
-    assert len(done.ends_with(0).output.splitlines()) < 40 and "\x1b" not in done.output
+    done = run()
+    assert len(done.output.splitlines()) < 40 and "\x1b" not in done.output
     result = json.loads(Path(".trainpool/runs/0001/run.json").read_text())
     digits.check(result["outputs"])
     assert result["tasks"]["train"]["world_size"] == 4
@@ -63,23 +67,37 @@ def whole_checkpoints():
     return sorted(path.parent for path in Path().rglob("complete.json"))
 
 
-def test_killed_or_preempted_it_resumes_to_the_same_loss():
-    settings = {"epochs": 40, "nproc_per_node": 1, "launcher": "direct"}
-    expected = (
-        run(replicas=1, **{**settings, "checkpoint_dir": "first"})
-        .ends_with(0)
-        .json["outputs"]["loss"]
+TRAINING_ALONE = """\
+from kfp import dsl
+from trainpool.components import train_digits
+
+@dsl.pipeline
+def training(rows: str) -> float:
+    return train_digits(dataset=dsl.importer(rows, dsl.Dataset).output, epochs=40).outputs["loss"]
+"""
+
+
+def train(replicas=2, **settings):
+    block = overrides(
+        enabled_for_node_names="train", launcher="direct", replicas=replicas, **settings
     )
+    return command("run", "training.py", "--json", f"--param=rows={Path.cwd()}/rows", *block)
+
+
+def test_killed_or_preempted_it_resumes_to_the_same_loss():
+    load_digits.python_func(dsl.Dataset(uri="rows"), dsl.Dataset(uri="unused"))
+    Path("training.py").write_text(TRAINING_ALONE)
+    expected = train(1, checkpoint_dir="first").ends_with(0).json["outputs"]["Output"]
     assert [path.name[-3:] for path in whole_checkpoints()] == ["800", "900"]
 
-    killed = run(max_restarts=1, **settings)
+    killed = train(max_restarts=1)
     wait_for(lambda: list(Path(".trainpool").rglob("complete.json")))
     a_rank(1).kill()
     assert killed.ends_with(0).json["tasks"]["train"]["restarts"] == 1
     assert "resumed from step" in killed.stderr
-    assert killed.json["outputs"]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert killed.json["outputs"]["Output"] == pytest.approx(expected, abs=1e-5)
 
-    preempted = run(checkpoint_dir="second", **settings).says("step 1")
+    preempted = train(checkpoint_dir="second").says("step 1")
     preempted.signal(signal.SIGTERM)
     step = (
         preempted.ends_with(143).stderr.partition("stopped by SIGTERM; saved step ")[2].split()[0]
@@ -88,9 +106,9 @@ def test_killed_or_preempted_it_resumes_to_the_same_loss():
     for name in ("trainpool-step-00000915", "my-step-00000001"):
         (folder / name).mkdir()
         (folder / name / ".metadata").write_text("half written")
-    resumed = run(checkpoint_dir="second", replicas=3, **settings).ends_with(0)
+    resumed = train(checkpoint_dir="second", replicas=3).ends_with(0)
     assert f"resumed from step {step}\n" in resumed.stderr
-    assert resumed.json["outputs"]["loss"] == pytest.approx(expected, abs=1e-5)
+    assert resumed.json["outputs"]["Output"] == pytest.approx(expected, abs=1e-5)
     assert (folder / "my-step-00000001").exists() and not (
         folder / "trainpool-step-00000915"
     ).exists()

@@ -64,21 +64,24 @@ def pipeline_of(**inputs):
     return pipeline
 
 
-def test_a_pretrained_model_learns_resumes_and_loads():
-    def run(*arguments, **settings):
-        given = ["--param", f"base_model={MODEL}", "--param", "max_steps=20", "--json", *arguments]
-        return command(
-            "run", ROOT / "pipelines" / "finetune.py", *given, *overrides(**BLOCK, **settings)
-        )
+def run_example(*arguments, **settings):
+    given = ["--param", f"base_model={MODEL}", "--param", "max_steps=20", "--json", *arguments]
+    example = ROOT / "pipelines" / "finetune.py"
+    return command("run", example, *given, *overrides(**BLOCK, **settings))
 
-    two = run("--param", "export_uri=exported", replicas=2, max_restarts=1)
+
+@pytest.mark.repeat
+def test_a_pretrained_model_learns_on_one_replica():
+    losses = run_example().ends_with(0).json["outputs"]
+    assert losses["loss_after"] < losses["loss_before"] / 2
+
+
+def test_a_pretrained_model_learns_resumes_and_loads():
+    two = run_example("--param", "export_uri=exported", replicas=2, max_restarts=1)
     wait_for(lambda: two.process.poll() or list(Path(".trainpool").rglob("complete.json")))
     a_rank(0).kill()
     assert "resumed from step" in two.ends_with(0).stderr
-    alone = run().ends_with(0).json["outputs"]
-    for losses in (alone, two.json["outputs"]):
-        assert losses["loss_after"] < losses["loss_before"] / 2
-    assert alone["loss_before"] == pytest.approx(two.json["outputs"]["loss_before"], abs=1e-4)
+    assert two.json["outputs"]["loss_after"] < two.json["outputs"]["loss_before"] / 2
     outputs = two.json["tasks"]["finetune"]["outputs"]
     assert sorted(os.listdir("exported")) == sorted(os.listdir(outputs["model"]["uri"]))
     assert (
@@ -104,7 +107,8 @@ def test_fsdp_agrees_with_stock_kfp_and_merged_weights_load(tiny, rows):
         .tasks["finetune"]
         .outputs
     )
-    assert outputs["loss_after"] == pytest.approx(alone["loss_after"], abs=1e-4)
+    for name in ("loss_before", "loss_after"):
+        assert outputs[name] == pytest.approx(alone[name], abs=1e-4)
     base, first, second = (
         AutoModelForCausalLM.from_pretrained(folder).model.layers[1].mlp.up_proj.weight
         for folder in (tiny, alone["model"].path, outputs["model"].uri)

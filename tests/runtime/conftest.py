@@ -36,8 +36,13 @@ class Scenario(vertex_backend.Job):
 
 
 @pytest.fixture(params=["direct", pytest.param("torchrun", marks=pytest.mark.slow)])
-def scenario(request):
-    return lambda orders, **settings: Scenario(orders, launcher=request.param, **settings)
+def launcher(request):
+    return request.param
+
+
+@pytest.fixture
+def scenario(launcher):
+    return lambda orders, **settings: Scenario(orders, launcher=launcher, **settings)
 
 
 @pytest.fixture

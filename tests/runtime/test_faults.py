@@ -1,5 +1,6 @@
 """Every way in which a group can go wrong, with real processes and both launchers."""
 
+import itertools
 import json
 import os
 import signal
@@ -151,13 +152,23 @@ def all_say(group, text):
         machine.says(text, times=2)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=name, marks=[pytest.mark.slow] * ("torch" in case.orders))
-        for name, case in CASES.items()
-    ],
-)
+def with_each_launcher():
+    for launcher, (name, case) in itertools.product(("direct", "torchrun"), CASES.items()):
+        marks = [pytest.mark.slow] * ("torch" in case.orders or launcher == "torchrun")
+        # The launchers differ in who holds the store, which these two cases exercise.
+        shown = name in ("raises", "fails once")
+        if launcher == "direct" and marks and not shown:
+            marks.append(pytest.mark.repeat)
+        if (
+            launcher == "torchrun"
+            and "hang_timeout" in case.settings
+            and "torch" not in case.orders
+        ):
+            marks.append(pytest.mark.repeat)
+        yield pytest.param(launcher, case, id=f"{launcher}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("launcher", "case"), list(with_each_launcher()))
 def test_one_verdict(case, scenario):
     job = scenario(case.orders, **case.settings)
     group = job.start_all()

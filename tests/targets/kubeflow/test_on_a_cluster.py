@@ -54,7 +54,9 @@ def test_the_contract(kfp, kind):
     wait_for(lambda: not leftovers(kfp), lambda: leftovers(kfp))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", ["job", *(pytest.param(k, marks=pytest.mark.repeat) for k in KINDS if k != "job")]
+)
 def test_digits_has_the_local_runs_loss(kfp, kind):
     launcher = "torchrun" if kind == "job" else "direct"
     digits.check(kfp.run(digits.PIPELINE, block(kind, launcher=launcher), epochs=digits.EPOCHS))
