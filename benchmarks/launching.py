@@ -11,6 +11,7 @@ from benchmarks.measure import (
     OURS,
     PEERS,
     PROGRAMS,
+    RUNS,
     figures,
     free_port,
     medians,
@@ -106,7 +107,8 @@ def restart() -> Iterator[str]:
         return max(figures(bare(4), "joined")) - since
 
     found = medians(
-        {"bare": floor, **{name: partial(ours, name) for name in ("torchrun", "direct")}}
+        {"bare": floor, **{name: partial(ours, name) for name in ("torchrun", "direct")}},
+        2 * RUNS - 1,
     )
     for name in ("torchrun", "direct"):
         yield row(

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks.measure import PROGRAMS, medians, row, seconds
+from benchmarks.measure import PROGRAMS, RUNS, medians, row, seconds
 from trainpool.runtime import parcel
 
 SIZE = 1 << 30
@@ -41,7 +41,8 @@ def gigabyte() -> Iterator[str]:
             return took
 
         try:
-            found = medians({"ours": lambda: checked(relayed), "plain": lambda: checked(plain)})
+            cases = {"ours": lambda: checked(relayed), "plain": lambda: checked(plain)}
+            found = medians(cases, 3 * RUNS)
         finally:
             server.kill()
     yield row("1 GB through the launcher's relay", found["ours"], "plain HTTP", found["plain"], 1.5)
