@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from trainpool import components
 from trainpool.components import custom, finetuning
 from trainpool.config import schema
+from trainpool.config.meanings import meanings
 from trainpool.config.settings import field_type, is_section
 
 SECTIONS = {
@@ -36,6 +37,7 @@ TABLE = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def keys(section: type[schema.Section], prefix: str = "") -> Iterator[list[str]]:
+    meaning = meanings(section)
     for name, field in section.model_fields.items():
         kind = field_type(section, name)
         if is_section(kind):
@@ -48,7 +50,7 @@ def keys(section: type[schema.Section], prefix: str = "") -> Iterator[list[str]]
         default = field.default
         shown = f"{default:g}s" if isinstance(default, float) else str(default).lower()
         default = "" if default in (None, (), {}) else f"`{shown}`"
-        yield [f"`{prefix}{name}`", takes, default, field.description or ""]
+        yield [f"`{prefix}{name}`", takes, default, meaning.get(name, "")]
 
 
 def arguments(function: typing.Any) -> Iterator[list[str]]:

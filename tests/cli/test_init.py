@@ -17,7 +17,7 @@ def test_it_never_overwrites():
 
 
 def test_each_config_fits_its_linked_schema_and_plans():
-    trainpool("init", "new").ends_with(0)
+    assert "Warning" not in trainpool("init", "new").ends_with(0).stderr
     for path in Path("new").rglob("*.yaml"):
         schema = json.loads(
             (path.parent / path.read_text().partition("$schema=")[2].split()[0]).read_text()
@@ -26,6 +26,8 @@ def test_each_config_fits_its_linked_schema_and_plans():
         jsonschema.validate(yaml.safe_load(path.read_text()), schema)
         plan = trainpool("plan", "new/pipeline.py", "-c", path, "--json").ends_with(0).json
         assert plan["target"] == path.stem.replace("trainpool", "local")
+    inherited = schema["definitions"]["DistributedTraining"]["properties"]["replicas"]
+    assert inherited["description"].startswith("Machines in all")
     jsonschema.validate({"distributed_training": {"tasks": {"a": None}, "env": None}}, schema)
     for wrong in ({"replcas": 2}, {"launcher": "mpi"}, {"tasks": {"a": {"replicas": [1]}}}):
         with pytest.raises(jsonschema.ValidationError):

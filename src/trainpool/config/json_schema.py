@@ -4,13 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainpool.config.schema import File
+from pydantic.json_schema import GenerateJsonSchema
+
+from trainpool.config import schema as sections
+from trainpool.config.meanings import meanings
+
+
+class _WithoutDefaults(GenerateJsonSchema):
+    """A key that is left out takes its value from an earlier layer, so a default would mislead."""
+
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        return self.generate_inner(schema["schema"])
 
 
 def json_schema() -> dict[str, Any]:
-    schema = File.model_json_schema(ref_template="#/definitions/{model}")
+    schema = sections.File.model_json_schema(
+        ref_template="#/definitions/{model}", schema_generator=_WithoutDefaults
+    )
     definitions = schema.pop("$defs")
-    for section in [schema, *definitions.values()]:
+    for name, section in {"File": schema, **definitions}.items():
+        for key, text in meanings(getattr(sections, name)).items():
+            section["properties"][key]["description"] = text
         for key, value in section["properties"].items():
             section["properties"][key] = _or_null(value)
     head = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -20,7 +34,6 @@ def json_schema() -> dict[str, Any]:
 def _or_null(value: dict[str, Any]) -> dict[str, Any]:
     """Null resets any key. This also keeps `$ref` apart, whose siblings draft 7 ignores."""
     about = {"description": value.pop("description")} if "description" in value else {}
-    value.pop("default", None)
     if isinstance(value.get("additionalProperties"), dict):
         value["additionalProperties"] = _or_null(value["additionalProperties"])
     kinds = [kind for kind in value.get("anyOf", [value]) if kind != {"type": "null"}]

@@ -41,9 +41,8 @@ else:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
-    )
+    # Sections below are made with model_construct, since calling a class would build it.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class PoolSettings(Section):
@@ -107,7 +106,7 @@ class VertexJob(Section):
     """A peered network, as `projects/NUMBER/global/networks/NAME`. Default: the run's."""
     reserved_ip_ranges: Words | None = None
     """Names of ranges reserved in that network."""
-    psc_interface_config: PscInterface = PscInterface()
+    psc_interface_config: PscInterface = PscInterface.model_construct()
     encryption_spec_key_name: Word | None = None
     """A Cloud KMS key for the job. Default: the run's."""
     labels: dict[str, Text] = {}
@@ -144,8 +143,8 @@ class TaskSettings(Section):
     """Processes on each replica. `auto` is the pool's GPU count, or 1."""
     launcher: Launcher = "torchrun"
     """`direct` sets the same variables without torch's agent, and needs no torch."""
-    primary_pool: PoolSettings = PoolSettings()
-    worker_pool: PoolSettings = PoolSettings()
+    primary_pool: PoolSettings = PoolSettings.model_construct()
+    worker_pool: PoolSettings = PoolSettings.model_construct()
     image: Word | None = None
     """Default: the component's own."""
     env: dict[str, Text] = {}
@@ -168,8 +167,8 @@ class TaskSettings(Section):
     """The Google or Kubernetes service account of the replicas."""
     base_output_directory: Word | None = None
     """A `gs://` folder from which Vertex derives `AIP_MODEL_DIR` and its siblings."""
-    vertex: VertexJob = VertexJob()
-    kubeflow: KubeflowJob = KubeflowJob()
+    vertex: VertexJob = VertexJob.model_construct()
+    kubeflow: KubeflowJob = KubeflowJob.model_construct()
 
 
 class DistributedTraining(TaskSettings):
@@ -247,7 +246,7 @@ class File(Section):
     """Where selected tasks run."""
     parameters: dict[str, Any] = {}
     """Pipeline inputs for `run` and `submit`."""
-    vertex: VertexRuns = VertexRuns()
-    kubeflow: KubeflowRuns = KubeflowRuns()
-    ssh: SshRuns = SshRuns()
-    distributed_training: DistributedTraining = DistributedTraining()
+    vertex: VertexRuns = VertexRuns.model_construct()
+    kubeflow: KubeflowRuns = KubeflowRuns.model_construct()
+    ssh: SshRuns = SshRuns.model_construct()
+    distributed_training: DistributedTraining = DistributedTraining.model_construct()
