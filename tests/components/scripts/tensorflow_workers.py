@@ -26,4 +26,4 @@ def step():
 
 for _ in range(5):
     step()
-print(f"workers {workers} slope {float(slope):.4f}")
+print(f"workers {workers} slope {slope.numpy():.4f}")
