@@ -23,6 +23,7 @@ def group(
     import os
     import time
 
+    import torch
     import torch.distributed as dist
 
     in_source = 'it\'s "quoted" \\n é 日本 $HOME $$ $(id) ${local_rank} python3 `id`'
@@ -41,11 +42,12 @@ def group(
             "config_env": os.environ["FROM_CONFIG"],
             **{name: int(os.environ[name]) for name in names},
         }
-    seen = [None] * size
-    dist.all_gather_object(seen, own)
-    # Held until the end: torch 2.4 can deadlock if a group is freed just after a collective.
-    world = dist.group.WORLD
-    dist.destroy_process_group(world)
+    # Not all_gather_object: torch 2.4 can deadlock unless the tensors outlive the group.
+    table, raw = torch.zeros(size, 8192, dtype=torch.uint8), json.dumps(own).encode()
+    table[rank, : len(raw)] = torch.tensor(list(raw))
+    dist.all_reduce(table)
+    dist.destroy_process_group()
+    seen = [json.loads(bytes(row).rstrip(b"\0")) for row in table.tolist()]
     # The last rank finishes last, so it would win any race for the outputs.
     time.sleep(1 if rank == size - 1 else 0)
     os.makedirs(model.path, exist_ok=True)
