@@ -154,17 +154,13 @@ def all_say(group, text):
 
 def with_each_launcher():
     for launcher, (name, case) in itertools.product(("direct", "torchrun"), CASES.items()):
-        marks = [pytest.mark.slow] * ("torch" in case.orders or launcher == "torchrun")
-        # The launchers differ in who holds the store, which these two cases exercise.
-        shown = name in ("raises", "fails once")
-        if launcher == "direct" and marks and not shown:
-            marks.append(pytest.mark.repeat)
-        if (
-            launcher == "torchrun"
-            and "hang_timeout" in case.settings
-            and "torch" not in case.orders
-        ):
-            marks.append(pytest.mark.repeat)
+        joins = "torch" in case.orders
+        if launcher == "direct":
+            # The launchers differ in who holds the store, which these two cases exercise.
+            slow, repeat = joins, joins and name not in ("raises", "fails once")
+        else:
+            slow, repeat = True, not joins and "hang_timeout" in case.settings
+        marks = [pytest.mark.slow] * slow + [pytest.mark.repeat] * repeat
         yield pytest.param(launcher, case, id=f"{launcher}-{name}", marks=marks)
 
 

@@ -23,18 +23,17 @@ def json_schema() -> dict[str, Any]:
     )
     definitions = schema.pop("$defs")
     for name, section in {"File": schema, **definitions}.items():
-        for key, text in meanings(getattr(sections, name)).items():
-            section["properties"][key]["description"] = text
+        meaning = meanings(getattr(sections, name))
         for key, value in section["properties"].items():
-            section["properties"][key] = _or_null(value)
+            about = {"description": meaning[key]} if key in meaning else {}
+            section["properties"][key] = {**about, **_or_null(value)}
     head = {"$schema": "http://json-schema.org/draft-07/schema#"}
     return {**head, **schema, "title": "trainpool config", "definitions": definitions}
 
 
 def _or_null(value: dict[str, Any]) -> dict[str, Any]:
     """Null resets any key. This also keeps `$ref` apart, whose siblings draft 7 ignores."""
-    about = {"description": value.pop("description")} if "description" in value else {}
     if isinstance(value.get("additionalProperties"), dict):
         value["additionalProperties"] = _or_null(value["additionalProperties"])
     kinds = [kind for kind in value.get("anyOf", [value]) if kind != {"type": "null"}]
-    return {**about, "anyOf": [*kinds, {"type": "null"}]}
+    return {"anyOf": [*kinds, {"type": "null"}]}
