@@ -48,7 +48,7 @@ def hundred_tasks() -> Iterator[str]:
             "wrapper": seconds(stock, 100, lambda: wrapped),
         }
     )
-    yield row("Compile 100 tasks, all Vertex jobs", found["ours"], "stock kfp", found["stock"], 2)
+    yield row("Compile 100 tasks, all Vertex jobs", found["ours"], "stock kfp", found["stock"], 1)
     yield row("The same", found["ours"], "Google's wrapper, made once", found["wrapper"])
 
 

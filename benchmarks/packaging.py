@@ -12,10 +12,8 @@ from kfp import compiler, dsl
 
 import trainpool
 from benchmarks.compiling import pipeline_of
-from benchmarks.measure import OURS, medians, peak_mb, row, seconds
-from trainpool.compiler.rewrite import rewrite
+from benchmarks.measure import OURS, ROOT, medians, peak_mb, row, seconds
 from trainpool.components import finetune
-from trainpool.ir.loading import from_object
 from trainpool.packaging import project
 
 BLOCK = {"enabled_for_node_names": "*", "replicas": 4}
@@ -40,12 +38,15 @@ def sizes() -> Iterator[str]:
     for target in ("vertex", "kubeflow"):
         added = (over_stock(101, target) - over_stock(1, target)) / 100 / 1024
         yield row(f"Added to the file by a job, {target.title()}", added, "limit", 6, 1, "KiB")
-    config = {"target": "kubeflow", "store": "s3://bucket/code", "distributed_training": BLOCK}
-    for count, purpose, route in ((10, "compile", "carried"), (50, "submit", "stored")):
-        plan = rewrite(from_object(sweep(count)), trainpool.load_config(config), purpose).plan
-        assert {archive.route for archive in plan.archives} == {route} and plan.workflow_bytes
-        what = f"Workflow of {count} `finetune` jobs, {route}, estimated"
-        yield row(what, plan.workflow_bytes / 1024, "limit", 900, 1, "KiB")
+    config = {"target": "kubeflow", "distributed_training": BLOCK}
+    digits = trainpool.plan(ROOT / "pipelines/digits.py", ROOT / "config/kubeflow.yaml")
+    for what, plan, limit in (
+        ("the digits run", digits, 300),
+        ("20 `finetune` jobs in a loop", trainpool.plan(sweep(20), config), 900),
+    ):
+        assert {archive.route for archive in plan.archives} == {"carried"} and plan.workflow_bytes
+        what = f"Workflow of {what}, with no store, estimated"
+        yield row(what, plan.workflow_bytes / 1024, "limit", limit, 1, "KiB")
 
 
 def write_project(folder: str, file_bytes: int) -> None:

@@ -20,8 +20,8 @@ from kfp import dsl
 
 from trainpool.errors import InputError
 from trainpool.packaging import archive, project
+from trainpool.packaging.comments import without_comments
 from trainpool.packaging.component import with_archives
-from trainpool.packaging.minify import minify
 from trainpool.packaging.project import Packed
 from trainpool.packaging.sources import Listing
 from trainpool.runtime.step.project import COMPONENT, SETTINGS, SOURCE, ArchiveRef
@@ -40,13 +40,13 @@ def own_modules(*names: str, without: Iterable[str] = ()) -> dict[str, bytes]:
     for name in names:
         for path in sorted((root / name).glob("*.py")) or [root / f"{name}.py"]:
             if (inside := path.relative_to(root).as_posix()) not in without:
-                files[f"trainpool/components/{inside}"] = _minified(path)
+                files[f"trainpool/components/{inside}"] = _module(path)
     return files
 
 
 @functools.cache
-def _minified(path: Path) -> bytes:
-    return minify(path.read_text(encoding="utf-8")).encode()
+def _module(path: Path) -> bytes:
+    return without_comments(path.read_text(encoding="utf-8")).encode()
 
 
 def patterns(given: Sequence[Location] | Location) -> list[str]:

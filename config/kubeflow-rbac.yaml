@@ -1,6 +1,6 @@
-# Lets a run's launcher step create every kind of training job. Apply it in the run's namespace:
+# Lets a run create and follow every kind of training job. Apply it in the run's namespace:
 #   kubectl apply -n NAMESPACE -f kubeflow-rbac.yaml
-# A stock install needs none of this for `kind: job`.
+# A stock install runs `kind: job` without it, but cannot always tell why a job waits.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: trainpool-launcher}
@@ -11,6 +11,10 @@ rules:
   # The secret keeps the job's token out of its manifest.
   - {apiGroups: [""], resources: [services, secrets], verbs: [create, delete]}
   - {apiGroups: [""], resources: [pods, pods/log, events], verbs: [get, list]}
+  # A run with no `store` reads its code from its own Workflow.
+  - {apiGroups: [argoproj.io], resources: [workflows], verbs: [get]}
+  # A Workload says why its queue does not admit a job.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -10,7 +10,7 @@ import trainpool
 from tests.rigs.vertex_backend import container_of, payload_of, read_ir
 from tests.samples.pipelines import config, nested, report, simple, train
 from trainpool.ir import files
-from trainpool.ir.archives import is_producer
+from trainpool.ir.archives import is_added
 from trainpool.planning.selection import can_be_selected
 
 
@@ -25,7 +25,7 @@ def compiled(pipeline, settings, path="out.yaml"):
 
 
 def users_tasks(pipeline):
-    return [task for task in pipeline.tasks if not is_producer(task)]
+    return [task for task in pipeline.tasks if not is_added(task)]
 
 
 def test_without_the_key_the_bytes_are_kfps():
@@ -90,8 +90,8 @@ def test_a_compiled_file_wins_over_a_config_that_was_not_named(default):
 
 
 def test_a_newer_format_is_refused():
-    Path("new.yaml").write_text(compiled(simple, config()).replace("v2:local:", "v3:local:"))
-    with pytest.raises(trainpool.InputError, match="format v3.* Upgrade"):
+    Path("new.yaml").write_text(compiled(simple, config()).replace("v3:local:", "v4:local:"))
+    with pytest.raises(trainpool.InputError, match="format v4.* Upgrade"):
         trainpool.plan("new.yaml", {})
 
 

@@ -12,12 +12,11 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 import trainpool
 from tests.packaging.test_source_key import running
 from tests.packaging.test_source_key import train as run_code
-from tests.rigs.processes import BIN
+from tests.rigs.processes import BIN, ROOT
 from tests.rigs.project import noise, write_files
 from tests.samples.pipelines import IMAGE, config, nested, report, simple, train, with_task
 from trainpool.components import finetune, finetune_classifier, script_component, train_digits
 from trainpool.ir import archives, files
-from trainpool.targets.kubeflow import Kubeflow, workflow
 
 CLOUDS = ["vertex", "kubeflow"]
 STORE = {"store": "gs://bucket/code"}
@@ -49,7 +48,7 @@ def test_each_archive_appears_once_and_reaches_every_depth(target):
     )
     ParseDict(pipeline.spec, PipelineSpec())
     components.load_component_from_file("x.yaml")
-    producers = [t for t in pipeline.tasks if archives.is_producer(t) and "-part-" not in t.name]
+    producers = [t for t in pipeline.tasks if archives.is_producer(t)]
     assert [(task.parent, task.name.split("-")[1]) for task in producers] == [
         (None, "runtime"),
         (None, "source"),
@@ -158,7 +157,7 @@ def test_the_room_that_plan_gives_is_there(target):
     ],
 )
 def test_a_large_source_needs_a_store(target, remedy):
-    write_files("source", {"big": noise(200_000)})
+    write_files("source", {"big": noise(900_000)})
     with pytest.raises(trainpool.InputError, match=remedy):
         trainpool.plan(simple, config(target, source="source"))
     with pytest.raises(trainpool.InputError, match="KFP's own compiler cannot store it"):
@@ -181,11 +180,11 @@ def test_the_carrying_step_needs_no_new_registry():
         return archives.producers_in(compiled(pipeline, config(target, **block))).popitem()[1]
 
     assert (
-        carrier("vertex", image="pytorch/pytorch").executors[0]["container"]["image"]
+        carrier("vertex", image="pytorch/pytorch").executor["container"]["image"]
         == "python:3.11-slim"
     )
     own = carrier("kubeflow", with_task(change), image="registry.example/own:1")
-    assert own.executors[0]["container"]["image"] == "registry.example/own:1"
+    assert own.executor["container"]["image"] == "registry.example/own:1"
     assert list(own.kubernetes) == ["imagePullSecret"]
 
 
@@ -250,56 +249,71 @@ def test_the_workflows_estimate_agrees_with_the_figures_worked_out_from_argos_so
     assert any("where Argo allows 1 MiB" in note for note in plan.notes) == (executions > 1)
 
 
-def test_a_sweep_of_fine_tunings_fits_the_workflow():
+def test_a_sweep_of_fine_tunings_fits_the_workflow_with_its_descriptions():
     settings = config("kubeflow", enabled_for_node_names="finetune", replicas=2)
-    plan = trainpool.plan(sweep(10), settings)
+    plan = trainpool.compile(sweep(20), settings, "x.yaml")
     assert plan.workflow_bytes < 900 << 10 and not plan.notes
     assert set(routes(plan).values()) == {"carried"}
+    (task,) = [t for t in compiled("x.yaml").tasks if t.name == "finetune"]
+    assert "description" in task.inputs["seed"]
     assert "It would stop midway" in trainpool.plan(sweep(2000), settings).notes[0]
 
 
-def test_a_task_loses_its_descriptions_only_for_want_of_room():
-    def has_them(count):
-        settings = config("kubeflow", enabled_for_node_names="finetune", replicas=2)
-        (task,) = [t for t in compiled(sweep(count), settings).tasks if t.name == "finetune"]
-        return "description" in task.inputs["seed"]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workflow, "_SAFE", 2 << 20)
-        assert has_them(10)
-    assert not has_them(10)
+def test_the_digits_run_takes_a_third_of_the_workflow():
+    plan = trainpool.plan(ROOT / "pipelines/digits.py", ROOT / "config/kubeflow.yaml")
+    assert plan.workflow_bytes < 300 << 10
 
 
-def test_our_own_code_is_split_where_one_step_cannot_carry_it(monkeypatch):
-    monkeypatch.setattr(Kubeflow, "carried_safely", 30_000)
-    assert not trainpool.plan(simple, config("kubeflow")).notes
-    (runtime,) = archives.producers_in(compiled(simple, config("kubeflow"), STORE)).values()
-    assert len(runtime.executors) > 1 and not runtime.uri
-
-
-def test_an_archive_that_is_carried_in_parts_arrives_whole(capsys):
-    code = {"net.py": "print(len(open('big', 'rb').read()), 'bytes')", "big": noise(42_000)}
+def test_a_project_of_400_kib_is_held_once_and_needs_no_store(capsys):
+    code = {"net.py": "print(len(open('big', 'rb').read()), 'bytes')", "big": noise(400 << 10)}
     write_files("source", code)
 
     @dsl.pipeline
     def loop(items: list = list(range(12))):
         with dsl.ParallelFor(items):
             run_code(code="import net")
+        finetune(data="gs://bucket/rows.jsonl")
 
-    settings = config("kubeflow", source="source", launcher="direct", replicas=2)
-    parts = archives.producers_in(compiled(loop, settings)).values()
-    assert [len(each.executors) for each in parts if each.role == "source"] == [2]
+    settings = config(
+        "kubeflow", enabled_for_node_names="*", source="source", launcher="direct", replicas=2
+    )
+    pipeline = compiled(loop, settings)
     components.load_component_from_file("x.yaml")
-    assert trainpool.plan("x.yaml", {}).workflow_bytes < 900 << 10
+    plan = trainpool.plan("x.yaml", {})
+    assert plan.workflow_bytes < 900 << 10 and not plan.notes
+    for producer in archives.producers_in(pipeline).values():
+        (holder,) = [t for t in pipeline.tasks if producer.text in " ".join(t.command)]
+        assert holder.parent.spec["triggerPolicy"] == {"condition": "false"}
+
+    trainpool.compile(running, settings, "x.yaml")
+    trainpool.run("x.yaml", {}, {"code": "import net"})
+    assert capsys.readouterr().err.count("] 409600 bytes") == 2
+
+
+def test_a_component_that_is_not_selected_gives_up_its_archives_only_for_want_of_room(capsys):
+    write_files("source", {"a.py": "print(len(open('big', 'rb').read()))", "big": noise(60_000)})
+    script = script_component("a.py", source="source", name="script")
+
+    def repeated(count):
+        @dsl.pipeline
+        def loop(items: list = list(range(count))):
+            with dsl.ParallelFor(items):
+                script()
+
+        return trainpool.compile(loop, {"target": "kubeflow"}, "x.yaml")
+
+    assert set(routes(repeated(1)).values()) == {"inline"}
+    plan = repeated(5)
+    assert set(routes(plan).values()) == {"carried"} and not plan.notes
     trainpool.run("x.yaml", {}, {"items": [1]})
-    assert capsys.readouterr().err.count("] 42000 bytes") == 2
+    assert "| 60000" in capsys.readouterr().err
 
 
 def test_archives_that_together_pass_the_workflows_limit_are_stored_or_refused():
     many = dsl.pipeline(lambda: [train() for _ in range(5)] and None, name="many")
     names = ["train", *(f"train-{n}" for n in range(2, 6))]
     for seed, name in enumerate(names):
-        write_files(name, {"big": noise(40_000, seed)})
+        write_files(name, {"big": noise(200_000, seed)})
     settings = config("kubeflow", tasks={name: {"source": name} for name in names})
     with pytest.raises(trainpool.InputError, match="(?s)Workflow of about .* set `store`"):
         trainpool.plan(many, settings)

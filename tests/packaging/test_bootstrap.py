@@ -1,7 +1,4 @@
 import ast
-import dis
-import importlib
-import inspect
 import io
 import json
 import os
@@ -16,14 +13,12 @@ import pytest
 from trainpool import runtime
 from trainpool.components import builder
 from trainpool.packaging import archive
-from trainpool.packaging.bootstrap import boot_command, boot_source, runtime_archive
-from trainpool.packaging.minify import keywords_in, minify
-from trainpool.packaging.minify_together import minify_together
+from trainpool.packaging.bootstrap import boot_command, boot_source, program, runtime_archive
+from trainpool.packaging.comments import without_comments
 from trainpool.runtime.system.bootstrap import unpack
 
 RUNTIME = Path(runtime.__file__).parent
 SOURCES = sorted(RUNTIME.rglob("*.py"))
-KEYWORDS = keywords_in(path.read_text() for path in SOURCES)
 TRAVELLING = SOURCES + sorted(Path(builder.__file__).parent.glob("*/*.py"))
 TRAVELLING.append(Path(builder.__file__).with_name("script_runner.py"))
 
@@ -33,9 +28,10 @@ def test_a_role_takes_only_what_it_needs():
     assert {"agent", "exec_rank", "probe", "guard"} <= names and not {"local", "supervisor"} & names
 
 
-@pytest.mark.parametrize("fetch", ["from_input", "from_text", "from_launcher"])
-def test_no_platform_would_change_the_text(fetch):
-    assert "$" not in boot_source(fetch) and "{{" not in boot_source(fetch)
+def test_no_platform_would_change_the_text():
+    sources = [boot_source(fetch) for fetch in ("from_input", "from_text", "from_launcher")]
+    for source in [*sources, program("kubernetes/held_archive.py")]:
+        assert "$" not in source and "{{" not in source
     assert not set("${}<>&\"'\\") & set(runtime_archive("step").text)
 
 
@@ -121,108 +117,26 @@ def test_it_imports_only_the_standard_library_and_torch(path):
 
 
 @pytest.mark.parametrize("path", TRAVELLING, ids=lambda path: path.name)
-def test_minifying_changes_no_code(path):
-    def compiled(source):
+def test_the_code_that_travels_has_every_statement_on_its_own_line(path):
+    def statements(source):
         tree = ast.parse(source)
         for node in ast.walk(tree):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                node.body = node.body[bool(ast.get_docstring(node)) :] or [ast.Pass()]
-                node.returns = None
-            elif isinstance(node, ast.arg | ast.AnnAssign):
-                node.annotation = None if isinstance(node, ast.arg) else ast.Constant(0)
-        return compile(ast.unparse(tree), "", "exec")
+                node.body = node.body[bool(ast.get_docstring(node)) :]
+        return ast.dump(tree, include_attributes=True)
 
-    def meaning(code):
-        """Its instructions, with each variable numbered by its first use."""
-        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        own = {name: number for number, name in enumerate(arguments)}
-        arguments = [name for name in arguments[1:] if keywords is None or name in keywords]
-        yield arguments
-        for step in dis.get_instructions(code):
-            if inspect.iscode(step.argval):
-                yield list(meaning(step.argval))
-            elif step.opname in ("MAKE_CELL", "LOAD_CLOSURE"):
-                yield step.opname  # These come in the order of the names.
-            elif step.opcode in dis.haslocal + dis.hasfree and step.argval not in arguments:
-                yield step.opname, own.setdefault(step.argval, len(own))
-            else:
-                yield step.opname, step.argval
-
-    def numbered(source):
-        """With each private name numbered by its first use too."""
-        own, found = {}, repr(list(meaning(compiled(source))))
-        return re.sub(
-            r"(?<=['.])_[A-Za-z]\w*", lambda m: str(own.setdefault(m[0], len(own))), found
-        )
-
-    # Only of the runtime are all callers known.
-    text, keywords = path.read_text(), KEYWORDS if path in SOURCES else None
-    assert numbered(minify(text, keywords)) == numbered(text)
+    assert statements(without_comments(path.read_text())) == statements(path.read_text())
 
 
-def test_an_argument_keeps_its_name_if_any_caller_may_use_it():
-    source = "def add(first, second, third):\n    return first + second + third\n"
-    caller = 'total = add(1, second=2, **{"third": 3})'
-    short, names = minify(source, keywords_in([caller])), {}
-    exec(f"{short}\n{caller}", names)
-    assert names["total"] == 6 and "first" not in short and "first" in minify(source)
+def test_only_comments_and_docstrings_go():
+    source = '"""Two\nlines."""\n# a comment\ntext = """\n# no comment\n"""\n'
+    assert without_comments(source) == '\n\n\ntext = """\n# no comment\n"""\n'
 
 
-def test_no_private_name_is_shared_between_modules():
-    """Each module's are shortened by themselves."""
-    nodes = [(path, node) for path in TRAVELLING for node in ast.walk(ast.parse(path.read_text()))]
-    imports = (node for _, node in nodes if isinstance(node, ast.ImportFrom) and node.level)
-    assert not [name.name for node in imports for name in node.names if name.name.startswith("_")]
-    modules = {path.stem for path in TRAVELLING}
-    used = (ast.unparse(node).split(".") for _, node in nodes if isinstance(node, ast.Attribute))
-    assert not [each for each in used if each[0] in modules and re.match("_[a-zA-Z]", each[1])]
-
-
-def test_a_minified_class_keeps_what_its_subclass_elsewhere_uses():
-    base = "class Base:\n    def __init__(self):\n        self._size = 2\n"
-    base += "    def _twice(self):\n        return 2 * self._size\n"
-    child = "class Child(Base):\n    def total(self):\n        self._more = 1\n"
-    child += "        return self._twice() + self._size + self._more\n"
-    names = {}
-    exec(minify(base), names)
-    exec(minify(child), names)
-    assert names["Child"]().total() == 7
-
-
-TOGETHER = {
-    "shapes.py": """\
-from typing import Any, NamedTuple, cast
-
-class Base:
-    def _inherited(self) -> Any:
-        return 1
-
-class Closed:
-    def __init__(self):
-        self._hidden, self._peeked = 2, 4
-
-    def _on_eight(self):
-        return 8
-
-    def total(self, kind):
-        return int(f"{self._hidden}") + getattr(self, f"_on_{kind}")()
-""",
-    "using.py": """\
-from .shapes import Base, Closed, cast
-
-class Child(Base):
-    def total(self):
-        return cast(int, self._inherited() + Closed().total("eight") + Closed()._peeked)
-""",
-}
-
-
-def test_modules_that_are_minified_together_keep_what_they_share(monkeypatch):
-    short = minify_together({name: minify(text) for name, text in TOGETHER.items()})
-    assert not re.search("_hidden|Any|NamedTuple", short["shapes.py"])
-    Path("together").mkdir()
-    for name, text in short.items():
-        Path("together", name).write_text(text)
-    monkeypatch.syspath_prepend(".")
-    assert importlib.import_module("together.using").Child().total() == 15
-    assert minify_together(short) == short
+def test_a_traceback_on_a_replica_names_a_line_of_the_repository():
+    command = boot_command(sys.executable, "component", runtime_archive("component"), inline=True)
+    done = subprocess.run(command, capture_output=True, text=True, env={"TMPDIR": os.getcwd()})
+    name, number, text = re.findall(r'trainpool_runtime/(.*)", line (\d+).*\n *(.*)', done.stderr)[
+        -1
+    ]
+    assert (RUNTIME / name).read_text().splitlines()[int(number) - 1].strip() == text

@@ -83,7 +83,7 @@ def rewrite(
             planned.notes.append(rehearsed if purpose == "run" else own.fallbacks_note)
         plans[task] = workers.for_parameters(task, planned, parameters, own)
     for task in (task for task in pipeline.tasks if task not in plans):
-        _add_own_archives(task, target, router)
+        router.add_unselected(task)
     notes = selection.left_out(pipeline, list(plans)) + target.check_pipeline(pipeline)
     notes += workers.notes(pipeline)
     for task in (task for task in pipeline.tasks if target.is_cloud and task not in plans):
@@ -137,13 +137,6 @@ def _choose_target(
     return wanted or "local"
 
 
-def _add_own_archives(task: Task, target: Target, router: Router) -> None:
-    """A bundled component that is not selected stays as it is, but for a large archive's input."""
-    place = f"task {task.path}"
-    for ref in component.without_archives(task.command, place)[1]:
-        router.add(task, ref, component.archive_of(ref, place), target.carrier(task, None))
-
-
 def _apply(
     decision: Decision,
     target: Target,
@@ -151,7 +144,8 @@ def _apply(
     archives: dict[str, Archive],
     checks: list[Callable[[], None]],
 ) -> None:
-    task, runtime = decision.task, target.runtime()
+    task = decision.task
+    runtime = target.runtime() if can_take_inputs(task.spec) else target.runtime().dense
     task.pipeline.unshare(task)
     carrier, archives[runtime.digest] = target.carrier(task, decision), runtime
     refs = [ArchiveRef(runtime.digest, "runtime", []), *decision.refs]

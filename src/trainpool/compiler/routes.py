@@ -1,13 +1,12 @@
 """Choose how each archive reaches its tasks: carried in the pipeline, or stored in a bucket."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from trainpool.errors import InputError
 from trainpool.ir import archives as ir
-from trainpool.ir.archives import Carrier, Producer
+from trainpool.ir.archives import Carrier, Producer, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging import archive as archives
 from trainpool.packaging import code_folder, component, limits
@@ -19,11 +18,6 @@ from trainpool.targets.base import Target
 
 # What the rewritten pipeline is for. `distribute` can count on nothing but the pipeline itself.
 Purpose = Literal["run", "compile", "submit", "distribute"]
-# A step with no more text than this has two of its copies in Argo's Workflow within the reach of
-# gzip, which saves a quarter of the room. Each further step delays the run, so it is a last resort.
-_PART = 28_000
-# Past a part of this size, gzip still reaches from one execution of a task to the next.
-_SMALL_PART = 17_000
 
 
 @dataclass
@@ -54,12 +48,10 @@ class Route:
         facts = {"files": len(self.archive.files), "bytes": self.archive.size}
         self.producer = Producer.importing(self.role, self.digest, uri, facts)
 
-    def carry(self, at_most: float = math.inf) -> None:
-        """In as few steps as leave each `at_most` that much text."""
+    def carry(self, reader: Reader | None) -> None:
         assert self.archive and self.carrier
         text = self.archive.text
-        parts = max(1, math.ceil(len(text) / at_most))
-        self.producer = Producer.carrying(self.role, self.digest, text, self.carrier, parts)
+        self.producer = Producer.carrying(self.role, self.digest, text, self.carrier, reader)
 
 
 class Router:
@@ -68,6 +60,8 @@ class Router:
         self.notes: list[str] = []
         self._routes = {key: self._known(s) for key, s in ir.producers_in(pipeline).items()}
         self._inline: dict[str, Route] = {}
+        # The bundled components that are not selected, and have archives in their commands.
+        self._unselected: dict[Task, Carrier] = {}
         self._new: list[Route] = []
         self._rewired = not ir.are_connected(pipeline)
 
@@ -94,8 +88,29 @@ class Router:
             self._routes[key] = Route(role, ref.digest, archive, [], None, carrier)
             self._new.append(self._routes[key])
 
+    def add_unselected(self, task: Task) -> None:
+        """A bundled component stays as it is, but for the inputs of archives that it lacks."""
+        place = f"task {task.path}"
+        for ref in component.without_archives(task.command, place)[1]:
+            carrier = self._target.carrier(task, None)
+            self.add(task, ref, component.archive_of(ref, place), carrier)
+            if ref.text and ir.can_take_inputs(task.spec):
+                self._unselected[task] = carrier
+
     def connect(self, purpose: Purpose, parameters: Json) -> bool:
         """Edit the pipeline, and say whether that was needed."""
+        self._list_tasks()
+        if purpose == "run":
+            self._use_local_files()
+        else:
+            self._choose(purpose, parameters)
+        if self._rewired:
+            self._connect()
+        return self._rewired
+
+    def _list_tasks(self) -> None:
+        for route in self._routes.values():
+            route.tasks = []
         for task in self._pipeline.tasks:
             for key in [] if task.is_dag else ir.asked_by(task.component):
                 if key not in self._routes:
@@ -104,15 +119,11 @@ class Router:
                         f"archive {key}. Compile the pipeline's source again."
                     )
                 self._routes[key].tasks.append(task.path)
-        if purpose == "run":
-            self._use_local_files()
-        elif self._new:
-            self._choose(purpose, parameters)
-        if self._rewired:
-            self._connect()
-        return self._rewired
 
     def _connect(self) -> None:
+        for route in self._routes.values():
+            if not route.uri:
+                route.carry(self._target.reader())
         ir.connect(self._pipeline, {k: r.producer for k, r in self._routes.items() if r.producer})
 
     def _known(self, producer: Producer) -> Route:
@@ -120,7 +131,7 @@ class Router:
         if producer.uri is None:
             place = f"{pipeline.origin}: task {producer.name}"
             archive = archives.from_text(producer.text, producer.key, place)
-            return Route(producer.role, archive.digest, archive, [], producer)
+            return Route(producer.role, archive.digest, archive, [], producer, producer.carrier)
         name = producer.uri.rpartition("/")[2]
         route = Route(producer.role, name.removesuffix(archives.SUFFIX), None, [], producer)
         path = pipeline.file and code_folder.beside(pipeline.file) / name
@@ -137,59 +148,65 @@ class Router:
         for route in self._routes.values():
             if route.archive is None:
                 raise InputError(missing(route, self._pipeline))
-            if route.uri or not route.producer:
+            if route.uri or not route.producer or route.producer.holder:
                 route.store_at(str(route.archive.path))
                 self._rewired = True
 
-    def _choose(self, purpose: Purpose, parameters: Json) -> None:
-        target, pipeline = self._target, self._pipeline
-        if purpose == "submit" and (store := target.store(pipeline)):
-            for route in self._new:
+    def _store_all(self) -> None:
+        """What a compiled file carries stays there, unless the config names a store."""
+        named = self._target.configured_store()
+        wanted = [route for route in self._routes.values() if not route.uri] if named else self._new
+        if wanted and (store := self._target.store(self._pipeline)):
+            for route in wanted:
                 route.store_at(f"{store}/{route.digest}{archives.SUFFIX}")
-            return
-        # The largest go first, and only while what is carried does not fit.
-        waiting = sorted(self._new, key=lambda route: (_text_size(route), route.digest))
-        large = [route for route in waiting if _text_size(route) > target.carried_safely]
-        # Our own code should never call for a store, so several steps share it.
-        split = [route for route in large if target.workflow_size and route.is_ours]
-        for route in (route for route in reversed(large) if route not in split):
-            if self._store(route, purpose, _text_size(route) > target.carried_at_most):
-                waiting.remove(route)
-            else:
+            self._rewired, self._new = True, []
+
+    def _choose(self, purpose: Purpose, parameters: Json) -> None:
+        target = self._target
+        if purpose == "submit":
+            self._store_all()
+        for route in sorted(self._new, key=_text_size, reverse=True):
+            size = 0 if route.uri else _text_size(route)
+            # Where archives are held, our own code is no reason to need an upload.
+            if size <= target.carried_safely or (route.is_ours and target.reader()):
+                continue
+            is_stored = self._store(route, purpose, size > target.carried_at_most)
+            if not is_stored and target.carrying_risk:
                 self.notes.append(
-                    f"the {route.role} of {route.tasks[0]} is carried as {_text_size(route):,} "
-                    f"bytes of text, and {target.carrying_risk}. Set `store` to avoid that."
+                    f"the {route.role} of {route.tasks[0]} is carried as {size:,} bytes of text, "
+                    f"and {target.carrying_risk}. Set `store` to avoid that."
                 )
-        for route in waiting:
-            route.carry(_PART if route in split else math.inf)
-        whole = [route for route in waiting if _text_size(route) > _PART and route not in split]
-        while waiting and target.workflow_size:
-            self._connect()
-            found = target.workflow_size(pipeline, parameters)
+        while target.workflow_size and (self._new or self._unselected):
+            if self._rewired:
+                self._connect()
+            found = target.workflow_size(self._pipeline, parameters)
+            if found.is_safe:
+                return
+            if self._unselected:
+                self._empty_commands()
+                return self._choose(purpose, parameters)
+            carried = sorted((route for route in self._new if not route.uri), key=_text_size)
             # A run that is too large even without them is none of their doing.
-            if found.is_safe or not found.is_mostly(sum(map(_text_size, waiting))):
+            if not (carried and found.is_mostly(sum(map(_text_size, carried)))):
                 return
-            if _drop_descriptions(pipeline):
-                continue
-            if whole:
-                whole.pop().carry(_PART)
-                continue
-            if self._fits_in_small_parts(waiting, parameters):
-                return
-            if not self._store(waiting.pop(), purpose, found.is_hopeless, found.describe()):
+            if not self._store(carried[-1], purpose, found.is_hopeless, found.describe()):
                 return
 
-    def _fits_in_small_parts(self, routes: list[Route], parameters: Json) -> bool:
-        """Unless that is enough, they stay as they were."""
-        assert self._target.workflow_size
-        for route in routes:
-            route.carry(_SMALL_PART)
-        self._connect()
-        if self._target.workflow_size(self._pipeline, parameters).is_safe:
-            return True
-        for route in routes:
-            route.carry(_PART)
-        return False
+    def _empty_commands(self) -> None:
+        """The Workflow has a command again for each execution, and a held archive once."""
+        for task, carrier in self._unselected.items():
+            self._pipeline.unshare(task)
+            place = f"task {task.path}"
+            for ref in component.without_archives(task.command, place)[1]:
+                self.add(task, ref._replace(text=""), component.archive_of(ref, place), carrier)
+            command = component.without_texts(task.container["command"])
+            task.set_container({**task.container, "command": command})
+        moved = {task.path for task in self._unselected}
+        for route in self._inline.values():
+            route.tasks = [path for path in route.tasks if path not in moved]
+        self._inline = {key: route for key, route in self._inline.items() if route.tasks}
+        self._unselected = {}
+        self._list_tasks()
 
     def _store(self, route: Route, purpose: Purpose, needed: bool, why: str = "") -> bool:
         assert route.archive
@@ -230,7 +247,10 @@ class Router:
         if route.uri:
             how, room = "stored", limits.BYTES - sum(archive.files.values()) if archive else None
         elif producer:
-            rooms = [self._target.carried_safely - _text_size(route), workflow_room]
+            target = self._target
+            is_bound = target.carrying_risk or (target.configured_store() and not route.is_ours)
+            most = target.carried_safely if is_bound else target.carried_at_most
+            rooms = [most - _text_size(route), workflow_room]
             how, room = "carried", min(room for room in rooms if room is not None) * 4 // 5
         return ArchivePlan(
             role=route.role,
@@ -244,14 +264,6 @@ class Router:
             files=list(archive.files) if archive else [],
             left_out=dict(archive.left_out) if archive else {},
         )
-
-
-def _drop_descriptions(pipeline: Pipeline) -> bool:
-    """Each execution repeats those of a step's inputs, and a run has no use for them."""
-    steps = (task for task in pipeline.tasks if not task.is_dag and ir.asked_by(task.component))
-    kinds = (kind for task in steps for kind in task.component["inputDefinitions"].values())
-    dropped = [each.pop("description", None) for kind in kinds for each in kind.values()]
-    return any(dropped)
 
 
 def missing(route: Route, pipeline: Pipeline) -> str:

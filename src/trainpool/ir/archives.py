@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,19 +9,23 @@ from dataclasses import dataclass, field
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.runtime.specs.task import FROM_TEXT, HIDDEN
 
-_PRODUCER = re.compile(rf"{HIDDEN}([a-z]+)-([0-9a-f]{{12}})(?:-part-(\d+))?")
+# Format 2 has archives that several steps write, a part each.
+_PRODUCER = re.compile(rf"{HIDDEN}(?!holder)([a-z]+)-([0-9a-f]{{12}})(?:-part-(\d+))?")
 _INPUT = re.compile(rf"{HIDDEN}([0-9a-f]{{12}})")
 CHECK_STEP = HIDDEN + "check-"
-_OUTPUT, _EARLIER = "artifact", "earlier"
+# A group that never runs, and in it a step for each archive whose command is the archive's text.
+_HOLDERS, _HOLDER = HIDDEN + "archives", HIDDEN + "holder-"
+NEVER = {"condition": "false"}
+_OUTPUT = "artifact"
+_PATH = f"{{{{$.outputs.artifacts['{_OUTPUT}'].path}}}}"
 _TYPE = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
 # kfp.local refuses a command that lacks the name in the comment, and sees only the outputs that
 # a step reports.
 _WRITE = f"""\
 import base64,json,os,sys # kfp.dsl.executor_main
-path,given,*earlier,text=sys.argv[1:]
+path,given,text=sys.argv[1:]
 os.makedirs(os.path.dirname(path),exist_ok=True)
-data=b''.join(open(each,'rb').read() for each in earlier)
-with open(path,'wb') as file:file.write(data+base64.b85decode(text.translate({FROM_TEXT})))
+with open(path,'wb') as file:file.write(base64.b85decode(text.translate({FROM_TEXT})))
 own=json.loads(given)['outputs']
 if own['artifacts']['{_OUTPUT}']['artifacts'][0]['uri']==path:
  with open(own['outputFile'],'w') as file:json.dump(dict(artifacts=own['artifacts']),file)
@@ -39,51 +41,54 @@ class Carrier:
     kubernetes: Json
 
 
+@dataclass(frozen=True)
+class Reader:
+    """A program that finds a held archive. It takes a path, the digest, and these arguments."""
+
+    program: str
+    arguments: list[str]
+
+
 @dataclass
 class Producer:
-    """Steps that write an archive from their own commands, or an importer that names its URI.
-
-    Each step adds its part to what the step before it wrote.
-    """
+    """A step that writes a carried archive, or an importer that names a stored one."""
 
     role: str
     # The start of the archive's digest.
     key: str
-    executors: list[Json]
+    executor: Json
     kubernetes: Json = field(default_factory=dict)
+    text: str = ""
+    # The executor that has the text, where the step's own command does not.
+    holder: Json | None = None
 
     @classmethod
     def carrying(
-        cls, role: str, digest: str, text: str, carrier: Carrier, parts: int = 1
+        cls, role: str, digest: str, text: str, carrier: Carrier, reader: Reader | None
     ) -> Producer:
-        # Base 85 can be cut after every fifth character.
-        size = 5 * math.ceil(len(text) / parts / 5)
-        path = f"{{{{$.outputs.artifacts['{_OUTPUT}'].path}}}}"
-        earlier = f"{{{{$.inputs.artifacts['{_EARLIER}'].path}}}}"
-        container = {"image": carrier.image, "command": [carrier.python, "-c", _WRITE]}
-        arguments = (
-            [path, "{{$}}", *[earlier] * bool(start), text[start : start + size]]
-            for start in range(0, len(text), size)
-        )
-        executors = [{"container": {**container, "args": each}} for each in arguments]
-        return cls(role, key_of(digest), executors, carrier.kubernetes)
+        def executor(program: str, *arguments: str) -> Json:
+            command = [carrier.python, "-c", program]
+            return {"container": {"image": carrier.image, "command": command, "args": [*arguments]}}
+
+        if reader is None:
+            step, holder = executor(_WRITE, _PATH, "{{$}}", text), None
+        else:
+            step = executor(reader.program, _PATH, digest, *reader.arguments)
+            holder = executor("pass", f"{digest}:{text}")
+        return cls(role, key_of(digest), step, carrier.kubernetes, text, holder)
 
     @classmethod
     def importing(cls, role: str, digest: str, uri: str, metadata: Json) -> Producer:
         importer = {"artifactUri": {"constant": uri}, "typeSchema": _TYPE, "metadata": metadata}
-        return cls(role, key_of(digest), [{"importer": importer}])
+        return cls(role, key_of(digest), {"importer": importer})
 
     @property
     def name(self) -> str:
         return f"{HIDDEN}{self.role}-{self.key}"
 
     @property
-    def task_names(self) -> list[str]:
-        return [*(f"{self.name}-part-{n}" for n in range(1, len(self.executors))), self.name]
-
-    @property
     def importer(self) -> Json:
-        found: Json = self.executors[0].get("importer", {})
+        found: Json = self.executor.get("importer", {})
         return found
 
     @property
@@ -92,8 +97,9 @@ class Producer:
         return uri
 
     @property
-    def text(self) -> str:
-        return "".join(executor["container"]["args"][-1] for executor in self.executors)
+    def carrier(self) -> Carrier:
+        container = self.executor["container"]
+        return Carrier(container["image"], container["command"][0], self.kubernetes)
 
 
 def key_of(digest: str) -> str:
@@ -106,7 +112,11 @@ def is_producer(task: Task) -> bool:
 
 def is_added(task: Task) -> bool:
     """A step of trainpool's own, which is none of the user's concern unless it fails."""
-    return is_producer(task) or task.name.startswith(CHECK_STEP)
+    return _supplies(task.name) or task.name.startswith(CHECK_STEP)
+
+
+def _supplies(name: str) -> bool:
+    return bool(_PRODUCER.fullmatch(name)) or name == _HOLDERS or name.startswith(_HOLDER)
 
 
 def ask_for(task: Task, digest: str) -> None:
@@ -125,15 +135,19 @@ def can_take_inputs(task_spec: Json) -> bool:
 
 
 def producers_in(pipeline: Pipeline) -> dict[str, Producer]:
-    def part(name: str) -> float:
-        return float(name.partition("-part-")[2] or math.inf)
-
+    """To be read. For `connect`, one that carries its archive must be made anew."""
     found: dict[str, Producer] = {}
-    tasks = {task.name: task for task in pipeline.tasks if is_producer(task)}
-    for name in sorted(tasks, key=part):
-        task, (role, key) = tasks[name], name.split("-")[1:3]
-        producer = found.setdefault(key, Producer(role, key, [], task.kubernetes))
-        producer.executors.append(pipeline.executors[task.component["executorLabel"]])
+    tasks = {task.name: task for task in pipeline.tasks if _supplies(task.name)}
+    named = filter(None, map(_PRODUCER.fullmatch, tasks))
+    for name in sorted(named, key=lambda name: float(name[3] or "inf")):
+        task, holder = tasks[name[0]], tasks.get(_HOLDER + name[2])
+        executor = pipeline.executors[task.component["executorLabel"]]
+        producer = found.setdefault(name[2], Producer(name[1], name[2], executor, task.kubernetes))
+        if holder:
+            producer.holder = {"container": holder.container}
+            producer.text = holder.command[-1].partition(":")[2]
+        elif task.container:
+            producer.text += task.command[-1]
     return found
 
 
@@ -146,11 +160,11 @@ def are_connected(pipeline: Pipeline) -> bool:
 def connect(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
     """Put these in place of any earlier ones, at the top, and lead each to the tasks that ask."""
     components = pipeline.spec["components"]
-    for task in [task for task in pipeline.tasks if is_producer(task)]:
-        if task.component_name in components:
-            task.set_kubernetes({})
-            del pipeline.executors[components.pop(task.component_name)["executorLabel"]]
     exits = [task for task in pipeline.tasks if not can_take_inputs(task.spec) and task.is_dag]
+    for task in [task for task in pipeline.tasks if _supplies(task.name)]:
+        if label := components.pop(task.component_name, {}).get("executorLabel"):
+            del pipeline.executors[label]
+            pipeline.platform_executors("kubernetes").pop(label, None)
     homes = [pipeline.spec["root"], *(task.component for task in exits)]
     for dag in _dags(pipeline.spec["root"], components, set()):
         is_home = any(dag is home for home in homes)
@@ -159,6 +173,22 @@ def connect(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
     for name, spec in (pair for home in homes for pair in home["dag"]["tasks"].items()):
         if found := _PRODUCER.fullmatch(name):
             _define(Task(pipeline, name, spec, None), producers[found[2]])
+    _hold(pipeline, {_HOLDER + key: each.holder for key, each in producers.items() if each.holder})
+
+
+def _hold(pipeline: Pipeline, holders: Mapping[str, Json]) -> None:
+    """It is the group that is skipped, since a step's own driver would copy its container."""
+    if not holders:
+        return
+    components = pipeline.spec["components"]
+    for name, executor in holders.items():
+        components[f"comp-{name}"] = {"executorLabel": f"exec-{name}"}
+        pipeline.executors[f"exec-{name}"] = executor
+    components[f"comp-{_HOLDERS}"] = {"dag": {"tasks": {name: _spec(name) for name in holders}}}
+    pipeline.spec["root"]["dag"]["tasks"][_HOLDERS] = {
+        **_spec(_HOLDERS),
+        "triggerPolicy": {**NEVER},
+    }
 
 
 def _dags(dag: Json, components: Json, seen: set[str]) -> Iterator[Json]:
@@ -174,7 +204,7 @@ def _dags(dag: Json, components: Json, seen: set[str]) -> Iterator[Json]:
 def _connect_dag(dag: Json, components: Json, producers: Mapping[str, Producer] | None) -> None:
     """Without producers of its own, the DAG takes the archives as inputs."""
     tasks = dag["dag"].setdefault("tasks", {})
-    for name in [name for name in tasks if _PRODUCER.fullmatch(name)]:
+    for name in list(filter(_supplies, tasks)):
         del tasks[name]
     for spec in list(tasks.values()):
         after = [name for name in spec.pop("dependentTasks", []) if not _PRODUCER.fullmatch(name)]
@@ -184,41 +214,34 @@ def _connect_dag(dag: Json, components: Json, producers: Mapping[str, Producer] 
                 inputs = dag.setdefault("inputDefinitions", {}).setdefault("artifacts", {})
                 inputs[HIDDEN + key] = {"artifactType": _TYPE}
             else:
-                tasks.update(_task_specs(producers[key]))
-                source = _output_of(producers[key].name)
-                after.append(producers[key].name)
+                name = producers[key].name
+                tasks[name] = _producer_spec(producers[key])
+                source = {
+                    "taskOutputArtifact": {"producerTask": name, "outputArtifactKey": _OUTPUT}
+                }
+                after.append(name)
             spec.setdefault("inputs", {}).setdefault("artifacts", {})[HIDDEN + key] = source
         if after:
             spec["dependentTasks"] = sorted(after)
 
 
-def _output_of(name: str) -> Json:
-    return {"taskOutputArtifact": {"producerTask": name, "outputArtifactKey": _OUTPUT}}
+def _spec(name: str) -> Json:
+    return {"componentRef": {"name": f"comp-{name}"}, "taskInfo": {"name": name}}
 
 
-def _task_specs(producer: Producer) -> Iterator[tuple[str, Json]]:
-    for earlier, name in itertools.pairwise(["", *producer.task_names]):
-        spec: Json = {
-            # A new artifact would make each task that takes it miss its own cache.
-            "cachingOptions": {"enableCache": True},
-            "componentRef": {"name": f"comp-{name}"},
-            "taskInfo": {"name": name},
-        }
-        if producer.uri:
-            spec["inputs"] = {"parameters": {"uri": {"runtimeValue": {"constant": producer.uri}}}}
-        if earlier:
-            spec["inputs"] = {"artifacts": {_EARLIER: _output_of(earlier)}}
-            spec["dependentTasks"] = [earlier]
-        yield name, spec
+def _producer_spec(producer: Producer) -> Json:
+    # A new artifact would make each task that takes it miss its own cache.
+    spec = {"cachingOptions": {"enableCache": True}, **_spec(producer.name)}
+    if producer.uri:
+        spec["inputs"] = {"parameters": {"uri": {"runtimeValue": {"constant": producer.uri}}}}
+    return spec
 
 
 def _define(task: Task, producer: Producer) -> None:
-    label, number = f"exec-{task.name}", producer.task_names.index(task.name)
+    label = f"exec-{task.name}"
     task.pipeline.spec["components"][task.component_name] = {"executorLabel": label}
-    task.pipeline.executors[label] = producer.executors[number]
+    task.pipeline.executors[label] = producer.executor
     task.define("output", "artifacts", _OUTPUT, {"artifactType": _TYPE})
     task.set_kubernetes(producer.kubernetes)
     if producer.uri:
         task.define("input", "parameters", "uri", {"parameterType": "STRING"})
-    if number:
-        task.define("input", "artifacts", _EARLIER, {"artifactType": _TYPE})

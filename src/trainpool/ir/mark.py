@@ -11,7 +11,7 @@ from trainpool.runtime.specs.task import pack, unpack
 from trainpool.runtime.step.install import requirements
 
 VARIABLE = "TRAINPOOL_REWRITE"
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def read(task: Task) -> Mark | None:
     if text is None:
         return None
     version, _, rest = text.partition(":")
-    if version not in ("v1", f"v{FORMAT}"):
+    if version not in ("v1", "v2", f"v{FORMAT}"):
         raise InputError(
             f"task {task.path} was rewritten in format {version}, and this release reads "
             f"up to v{FORMAT}. Upgrade trainpool, or compile the pipeline's source again."

@@ -18,14 +18,13 @@ from pathlib import Path
 from typing import IO
 
 from trainpool.errors import InputError
-from trainpool.packaging.minify_together import minify_together
 from trainpool.runtime.specs.task import FROM_TEXT, as_text
 from trainpool.runtime.system.transfer import hash_of
 
 SUFFIX = ".archive"
 _BLOCK = 1 << 20
 # Of our own code, only that of fine-tuning is this large, and its libraries need bzip2 anyway.
-_DENSE_FROM = 64 << 10
+_DENSE_FROM = 128 << 10
 
 
 @dataclass(eq=False)
@@ -57,6 +56,10 @@ class Archive:
         """The size of each."""
         with self._tar() as tar:
             return {item.name: item.size for item in tar}
+
+    @functools.cached_property
+    def dense(self) -> "Archive":
+        return pack(self.read(), dense=True)
 
     @functools.cached_property
     def path(self) -> Path:
@@ -122,16 +125,8 @@ def pack(files: Mapping[str, bytes], dense: bool = False) -> Archive:
 
 
 def pack_component(files: Mapping[str, bytes]) -> Archive:
-    own = tuple((name, data) for name, data in files.items() if name.startswith("trainpool/"))
-    if sum(len(data) for _, data in own) <= _DENSE_FROM:
-        return pack(files)
-    return pack({**files, **_smaller(own)}, dense=True)
-
-
-@functools.cache
-def _smaller(modules: tuple[tuple[str, bytes], ...]) -> dict[str, bytes]:
-    texts = minify_together({name: data.decode() for name, data in modules})
-    return {name: text.encode() for name, text in texts.items()}
+    own_bytes = sum(len(data) for name, data in files.items() if name.startswith("trainpool/"))
+    return pack(files, dense=own_bytes > _DENSE_FROM)
 
 
 def pack_files(

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from trainpool import runtime
 from trainpool.packaging.archive import Archive, pack
-from trainpool.packaging.minify import keywords_in, minify
-from trainpool.packaging.minify_together import minify_together
+from trainpool.packaging.comments import without_comments
 
 _ROOT = Path(runtime.__file__).parent
 # The working directory comes off the path: a user's queue.py must not shadow Python's.
@@ -38,15 +37,20 @@ def boot_command(python: str, entry: str, archive: Archive, inline: bool) -> lis
 @functools.cache
 def boot_source(fetch: str) -> str:
     """Python whose first arguments are the entry and the runtime's reference."""
-    source = (_ROOT / "system/bootstrap.py").read_text()
-    text = minify(source, keywords_in([source]))
+    text = without_comments((_ROOT / "system/bootstrap.py").read_text())
     functions = [
         ast.get_source_segment(text, node)
         for node in ast.parse(text).body
         if isinstance(node, ast.FunctionDef) and node.name in ("unpack", "start", fetch)
     ]
-    body = "\n".join(map(str, functions))
-    return f"{_HEAD}{body}\nstart(*sys.argv[1:3],{fetch})\n"
+    body = re.sub("\n+", "\n", "\n".join(map(str, functions)))
+    return f"{_HEAD}from typing import IO, Any\n{body}\nstart(*sys.argv[1:3],{fetch})\n"
+
+
+@functools.cache
+def program(path: str) -> str:
+    """A module of the runtime that needs no other, as an argument for `python -c`."""
+    return _HEAD + re.sub("\n+", "\n", without_comments((_ROOT / path).read_text()))
 
 
 @functools.cache
@@ -61,13 +65,11 @@ def runtime_archive(
     *entries: str,
     without: tuple[str, ...] = (),
     more: tuple[tuple[str, str], ...] = (),
-    small: bool = True,
-    dense: bool = False,
+    comments: bool = False,
 ) -> Archive:
     """The entries and what they import, less modules that are imported late and never reached.
 
-    `more` are the names and texts of other files. Making it `small` takes a third of a second.
-    A `dense` one is smaller yet, and only its own code may name its functions' arguments.
+    `more` are the names and texts of other files. Keeping the `comments` is quicker.
     """
     files: dict[str, str] = {}
     wanted = [f"entrypoints.{entry}" for entry in entries]
@@ -78,12 +80,10 @@ def runtime_archive(
         if path not in files and last not in without and (_ROOT / path).is_file():
             text = files[path] = (_ROOT / path).read_text()
             wanted += ["__init__", f"{package}.__init__".lstrip("."), *_named_in(text, package)]
-    if small:
-        keywords = keywords_in(files.values()) if dense else None
-        files = {path: minify(text, keywords) for path, text in files.items()}
-        files = minify_together(files) if dense else files
+    if not comments:
+        files = {path: without_comments(text) for path, text in files.items()}
     files.update({f"entrypoints/{name}": text for name, text in more})
-    return pack({f"trainpool_runtime/{name}": text.encode() for name, text in files.items()}, dense)
+    return pack({f"trainpool_runtime/{name}": text.encode() for name, text in files.items()})
 
 
 def _named_in(text: str, package: str) -> Iterator[str]:

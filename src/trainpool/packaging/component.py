@@ -72,6 +72,13 @@ def without_archives(command: Sequence[str], place: str) -> tuple[list[str], lis
         raise InputError(f"{place}: its command is damaged. Compile the source again.") from None
 
 
+def without_texts(command: Sequence[str]) -> list[str]:
+    """The same command, for a task that takes all its archives as inputs."""
+    at = command.index(_ENTRY) + 2
+    refs = [ref._replace(text="") for ref in _refs(command[at])]
+    return [*command[:at], pack(refs), *command[at + 1 :]]
+
+
 @functools.lru_cache(32)
 def _refs(text: str) -> list[ArchiveRef]:
     return [ArchiveRef(*each) for each in unpack(text)]

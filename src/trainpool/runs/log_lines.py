@@ -8,6 +8,7 @@ _CHATTER = re.compile(
     r"\[KFP Executor [^\]]* (INFO|WARNING)\]: (Looking for component|--component_module_path is"
     r"|Loading KFP component|Got executor_input:|Wrote executor output|Did not write output"
     r"|.*[Aa]utomatic .*preview)"
+    r"|(\[install\] )?WARNING: Running pip as the 'root' user"
 )
 
 
@@ -17,7 +18,7 @@ def split_rank(line: str) -> tuple[int | None, str]:
 
 
 class Chatter:
-    """Recognises, in one execution's lines, what KFP's executor says on every rank."""
+    """Recognises, in one execution's lines, what pip and KFP's executor always say."""
 
     def __init__(self) -> None:
         # The ranks that are in the middle of printing their executor input.

@@ -91,7 +91,7 @@ class Connection(io.RawIOBase):
         except FileNotFoundError:
             raise InputError("there is no ssh command here. Install an OpenSSH client.") from None
         self._requests: queue.SimpleQueue[bytes | transfer.Transfer | None] = queue.SimpleQueue()
-        runtime = runtime_archive("ssh_host", "step", "script", small=False)
+        runtime = runtime_archive("ssh_host", "step", "script", comments=True)
         boot = boot_command("", "ssh_host", runtime, inline=True)[2:]
         self._requests.put(json.dumps(boot).encode() + b"\n")
         self._errors = in_thread(self._read_errors)

@@ -12,7 +12,7 @@ from trainpool.config.layers import Config, merged
 from trainpool.config.schema import Section
 from trainpool.config.settings import Setting, build, needed
 from trainpool.errors import InputError
-from trainpool.ir.archives import Carrier
+from trainpool.ir.archives import Carrier, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
 from trainpool.planning.decision import Decision
@@ -41,8 +41,9 @@ class Target(abc.ABC):
     least_workers = 0
     # What the plan says about who tries the fallbacks.
     fallbacks_note = ""
-    # The longest text of a carried archive, with and without `carrying_risk`.
+    # The length of an archive's text past which `compile` prefers a store, and needs one.
     carried_safely = carried_at_most = 131_000
+    # What may happen between the two.
     carrying_risk = ""
     # What to do where an archive must be stored, and there is no store.
     store_remedy = ""
@@ -71,6 +72,10 @@ class Target(abc.ABC):
     def carrier(self, task: Task, decision: Decision | None) -> Carrier:
         """For an archive that this task is the first to take."""
         return containers.carrier(task, decision)
+
+    def reader(self) -> Reader | None:
+        """With one, a carried archive is held apart from the step that writes it."""
+        return None
 
     def store(self, pipeline: Pipeline) -> str | None:
         """Empty where archives need none, and stay beside the compiled file."""

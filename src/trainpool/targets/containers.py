@@ -70,7 +70,9 @@ def runtime_command(task: Task, spec: TaskSpec, runtime: Archive) -> list[str]:
 
 
 def boot(task: Task, python: str, entry: str, runtime: Archive) -> list[str]:
-    return boot_command(python, entry, runtime, inline=not can_take_inputs(task.spec))
+    if can_take_inputs(task.spec):
+        return boot_command(python, entry, runtime, inline=False)
+    return boot_command(python, entry, runtime.dense, inline=True)
 
 
 def size_remedy(task: Task) -> str:

@@ -24,7 +24,7 @@ class Local(Target):
         return containers.step_container(decision, spec, self.runtime())
 
     def runtime(self) -> Archive:
-        return runtime_archive("step", without=("artifacts", "secret_manager"), small=False)
+        return runtime_archive("step", without=("artifacts", "secret_manager"), comments=True)
 
 
 TARGET = Local

@@ -218,6 +218,10 @@ class Workflow:
             return self._add(
                 boundary, name, "DAG", name, lambda node: self._loop(node, task, component, scope)
             )
+        if task.get("triggerPolicy") == {"condition": "false"}:
+            phase = self._pod(boundary, f"{name}-driver", "system-dag-driver", scope)
+            self._node(boundary, name, "Skipped", f"comp-{name}", "Skipped")
+            return phase
         if "dag" in component:
             return self._sub_dag(boundary, name, component, scope, may_start)
         if importer:

@@ -13,6 +13,7 @@ from tests.rigs.kubernetes.backend import compiled
 from tests.rigs.processes import ROOT
 from tests.samples.pipelines import config, planned, simple, train, with_task
 from trainpool.ir import files
+from trainpool.ir.archives import is_producer
 from trainpool.runtime.entrypoints.launcher_step import read_request
 from trainpool.runtime.kubernetes.job import fill, sizes
 from trainpool.runtime.specs.task import Policy
@@ -91,7 +92,7 @@ def test_the_launcher_has_requests_and_a_place_and_is_not_evicted():
         "karpenter.sh/do-not-disrupt": "true",
     }
     # The steps that write its archives must find a node too.
-    for step in task.pipeline.tasks:
+    for step in [task, *filter(is_producer, task.pipeline.tasks)]:
         assert step.kubernetes["nodeSelector"] == {"labels": {"pool": "steady"}}
         assert step.kubernetes["tolerations"] == [
             {"key": "steady", "operator": "Equal", "value": "true", "effect": "NoSchedule"}

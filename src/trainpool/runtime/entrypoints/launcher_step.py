@@ -26,7 +26,7 @@ from ..step import artifacts
 from ..step.project import ArchiveRef, bad_archive, open_archive
 from ..step.workload import parse_executor_input
 from ..system import bootstrap, processes, transfer
-from ..system.logs import warn
+from ..system.logs import say, warn
 
 ROLE, POD_START, USUAL = "role.yaml", "pod-start.txt", "usual-request.json"
 
@@ -102,7 +102,10 @@ def _launch(request: Any, first: TaskSpec, executor_input: Any) -> Verdict:
     own, left = _own_pod(api, request), request.get("fallbacks", [])
     tried: list[str] = []
     while True:
-        verdict, shortage = _run_job(api, own, request, spec, executor_input, bool(left))
+        verdict, shortage, others = _run_job(api, own, request, spec, executor_input, bool(left))
+        if others:
+            request = {**request, "candidates": others}
+            continue
         name = f"fallback {request['number']}" if tried else "the first choice"
         if not (shortage and left):
             return replace(verdict, report="\n".join([verdict.report, *tried]) * bool(verdict.code))
@@ -116,8 +119,8 @@ def _launch(request: Any, first: TaskSpec, executor_input: Any) -> Verdict:
 
 def _run_job(
     api: Api, own: Any, request: Any, spec: TaskSpec, executor_input: Any, has_fallback: bool
-) -> tuple[Verdict, str]:
-    """Also returns the cause, where it found no room and has left nothing behind."""
+) -> tuple[Verdict, str, list[Any]]:
+    """Where it has left nothing behind, also why it found no room, or the kinds to try instead."""
     given = executor_input.get("inputs", {}).get("parameterValues", {})
     shared = request["shared"]
     inputs = [p for p in artifacts.input_paths(executor_input) if not transfer.is_under(p, shared)]
@@ -150,14 +153,17 @@ def _run_job(
             job.delete()
         if verdict.code == 0:
             relay.publish()
-        elif monitor.shortage and has_fallback:
+        elif monitor.fault_of_kind or (monitor.shortage and has_fallback):
             processes.on_stop_signal(_stop)
             for number in signals:
                 _stop(number)
-            if job.outlive_pods():
-                return verdict, monitor.shortage
-            raise Problem(f"the pods of {job.name} outlast it, so no fallback was started.")
-        return verdict, ""
+            if not job.outlive_pods():
+                raise Problem(f"the pods of {job.name} outlast it, so no other job was started.")
+            if monitor.shortage and has_fallback:
+                return verdict, monitor.shortage, []
+            say(f"not a {job.chosen['title']} after all: {monitor.fault_of_kind}")
+            return verdict, "", job.other_kinds
+        return verdict, "", []
     except ApiError as error:
         remedy = job.remedy * (error.status == 403 and " cannot " in str(error))
         raise Problem(f"{error}{remedy}") from None

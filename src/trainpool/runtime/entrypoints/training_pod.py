@@ -29,11 +29,15 @@ from ..system import processes, transfer
 _BROKEN = (OSError, http.client.HTTPException)
 
 
+class _Dismissed(Problem):
+    """The launcher step has its verdict, and whatever this pod might add would be an echo."""
+
+
 class _PodStep(artifacts.TransferredStep):
     def __init__(self, spec: TaskSpec, request: Any, admission: int, scratch: str) -> None:
         super().__init__(spec, request["input"], scratch)
         self._topology, self._inputs = find_topology(spec), request["inputs"]
-        self._admission, self._orphaned = admission, False
+        self._admission, self._orphaned, self._dismissed = admission, False, False
         self._outputs = transfer.Changes(artifacts.output_folders(self.executor_input))
 
     def prepare(self) -> Environment:
@@ -71,9 +75,12 @@ class _PodStep(artifacts.TransferredStep):
         if verdict.code and not verdict.rejoin and not self._orphaned:
             body = json.dumps(asdict(verdict)).encode()
             with contextlib.suppress(Problem, *_BROKEN):
-                self._ask("verdict", len(body), lambda write: write(body)).close()
+                with contextlib.suppress(_Dismissed):
+                    self._ask("verdict", len(body), lambda write: write(body)).close()
                 # The launcher step shows it, once for all pods.
                 return replace(verdict, report="")
+        if self._dismissed:
+            verdict = replace(verdict, report="")
         orphan_code = int(os.environ[variables.ORPHAN_CODE])
         return replace(verdict, code=orphan_code) if self._orphaned else verdict
 
@@ -85,7 +92,8 @@ class _PodStep(artifacts.TransferredStep):
                 try:
                     self._ask("alive", timeout_s=5).close()
                     heard = time.monotonic()
-                except Problem:
+                except Problem as problem:
+                    self._dismissed = isinstance(problem, _Dismissed)
                     break
                 except _BROKEN:
                     continue
@@ -113,7 +121,8 @@ def _ask(route: str, length: int = 0, send: Any = None, timeout_s: float = 120) 
         send(connection.send)
     reply = connection.getresponse()
     if reply.status != 200:
-        raise Problem(f"the launcher step answered {reply.status} {reply.reason}")
+        kind = _Dismissed if reply.status == 410 else Problem
+        raise kind(f"the launcher step answered {reply.status} {reply.reason}")
     return reply
 
 
@@ -124,7 +133,8 @@ def main(unpacked_in: str) -> None:
         while not (admission := _ask("admission").read()):
             pass
     except (Problem, *_BROKEN) as error:
-        print(f"[trainpool] the launcher step is gone: {error}")
+        if not isinstance(error, _Dismissed):
+            print(f"[trainpool] the launcher step is gone: {error}")
         sys.exit(int(os.environ[variables.ORPHAN_CODE]))
     if hashlib.sha256(work).hexdigest() != os.environ[variables.DIGEST]:
         sys.exit(f"[trainpool] {os.environ[variables.RELAY]} is not its launcher step")

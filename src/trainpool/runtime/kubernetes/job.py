@@ -145,7 +145,10 @@ class TrainingJob:
             try:
                 if not why:
                     path = f"{self._collection(candidate)}{_STRICT}&dryRun=All"
-                    self._api.call("POST", path, fill(candidate["manifest"], values))
+                    answer = self._api.call("POST", path, fill(candidate["manifest"], values))
+                    # A namespace may have a queue for jobs that name none.
+                    why = candidate.get("if_queued") if is_suspended(answer) else None
+                if not why:
                     for other, reason in reasons.items():
                         say(f"not a {other}: {reason}")
                     say(f"{title} is the first kind asked for that is installed, allowed and fits")
@@ -166,6 +169,13 @@ class TrainingJob:
             reasons[title] = why
         listed = "".join(f"\n  {title}: {why}" for title, why in reasons.items())
         raise Problem(f"no kind of job can run it here:{listed}{self.remedy * forbidden}")
+
+    @property
+    def other_kinds(self) -> list[Any]:
+        """The candidates that are left, should the chosen kind turn out not to work here."""
+        candidates, plural = self._request["candidates"], self.chosen["plural"]
+        last = max(n for n, each in enumerate(candidates) if each["plural"] == plural)
+        return [each for each in candidates[last + 1 :] if "manifest" in each]
 
     @property
     def remedy(self) -> str:

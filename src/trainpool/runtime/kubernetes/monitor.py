@@ -5,7 +5,6 @@ The cluster is polled, so there is no watch to lose.
 
 from __future__ import annotations
 
-import contextlib
 import time
 from dataclasses import replace
 from typing import Any
@@ -16,11 +15,12 @@ from ..system.countdown import Countdown
 from ..system.logs import say
 from .api import Api, ApiError
 from .job import TrainingJob, is_suspended
+from .obstacles import NEVER_PASSES_S, SELDOM_PASSES_S, Cluster, Obstacle
 from .pods import Pod
 from .relay import Relay
 
-# For what waiting does not cure: no pod at all, a missing secret, an image that cannot be pulled.
-_HOPELESS_S = 300.0
+# An obstacle that is gone sooner than this is not worth a line.
+_QUIET_S = 5.0
 
 
 class Monitor:
@@ -32,11 +32,16 @@ class Monitor:
         self._has_fallback, self._was_queued = has_fallback, False
         # Set where the job has failed for want of room, and for nothing else.
         self.shortage = ""
+        # Set where it has failed of something that the next kind of job lacks.
+        self.fault_of_kind = ""
+        self._cluster = Cluster(api, job)
         # By uid, with those that were preempted.
         self._every: dict[str, Pod] = {}
         self._described: Any = {"spec": {}, "metadata": {}}
         self._fault, self._countdown = "", Countdown()
-        self._steady_at = self._hopeful_at = time.monotonic()
+        self._steady_at = time.monotonic()
+        # Since when there has been an obstacle of each patience.
+        self._blocked_at: dict[float, float] = {}
         # How long pods have run, and by when those that were preempted must have been killed.
         self._ran_s = self._cleared_at = 0.0
         self._said: set[str] = set()
@@ -67,7 +72,18 @@ class Monitor:
             if all(pod.drained for pod in self._every.values()):
                 break
             time.sleep(0.2)
+        if verdict.code:
+            endings = [self._ending(pod) for pod in self._pods if pod.cause not in verdict.report]
+            return replace(verdict, report="\n".join([verdict.report, *endings[:8]]))
         return verdict
+
+    def _ending(self, pod: Pod) -> str:
+        return f"Kubernetes says of replica {pod.index}, in the pod {pod.name}: {pod.cause}"
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
 
     def _has_failed(self) -> bool:
         return bool(self._relay.reports.verdict or self._relay.reports.problem)
@@ -91,8 +107,7 @@ class Monitor:
         generation = self._described["metadata"].get("generation", 0)
         for uid, described in listed.items():
             if uid not in self._every:
-                container = self._job.chosen["container"]
-                self._every[uid] = Pod(self._api, described, container, generation)
+                self._every[uid] = Pod(self._api, described, self._job.chosen, generation)
         staying = [pod for pod in self._pods if not pod.deleted]
         for uid, pod in self._every.items():
             pod.update(listed[uid]) if uid in listed else pod.vanish()
@@ -110,7 +125,7 @@ class Monitor:
             pod.preempted = True
         self._relay.start_over(int(self._ran_s))
         self._countdown, self._said = Countdown(), set()
-        self._steady_at = self._hopeful_at = time.monotonic()
+        self._steady_at = time.monotonic()
         self._cleared_at = self._steady_at + self._job.grace_s
         then = "resume from its checkpoint, if it has one"
         if not self._spec.checkpoint_dir:
@@ -131,37 +146,37 @@ class Monitor:
         if reports.problem:
             return Verdict(1, f"{failed}: {reports.problem}. No outputs were published.")
         if verdict := reports.verdict:
-            more = [self._fault] * ("replica was lost" in verdict.report)
-            more += ["Still waiting: " + text for text in self._obstacles()[:3] if not self._fault]
-            head = verdict.report.partition("\n")[0]
-            if "(join_timeout)" in head or "replica was lost" in head or "SIGTERM on" in head:
-                self._note_shortage("(join_timeout)" in verdict.report)
+            more = [self._fault] if self._fault and "replica was lost" in verdict.report else []
+            obstacles = [] if self._fault else self._obstacles()
+            more += [f"Still waiting: {each.text}" for each in obstacles[:3]]
+            if "(join_timeout)" in verdict.report.partition("\n")[0]:
+                self._note_remedy(self._obstacles())
             if reports.ran_before_s and "(timeout)" in verdict.report:
                 more.append(f"That is after {reports.ran_before_s} s before it was preempted.")
             return replace(verdict, report="\n".join([verdict.report, *more]).strip())
         if seen:
             self._find_faults()
         others_run = any(pod.running for pod in self._pods)
-        if self._fault and (not others_run or self._countdown.over):
+        if self._fault and (not others_run or self._countdown.over or self.fault_of_kind):
             return Verdict(1, f"{failed}: {self._fault}")
         stalled = self._stalled() if seen else ""
-        self._note_shortage(bool(stalled))
         return Verdict(1, f"{failed}: {stalled}") if stalled else None
 
-    def _note_shortage(self, has_waited: bool) -> None:
-        pods = [pod for pod in self._pods if not pod.gone]
-        if not has_waited or any(pod.hopeless for pod in pods):
+    def _note_remedy(self, obstacles: list[Obstacle]) -> None:
+        """After a wait that has failed: would a fallback help, or another kind of job?"""
+        first = {each.nature: each.text for each in reversed(obstacles)}
+        if "mistake" in first:
             return
-        causes = [f"replica {p.index}: {p.obstacle}" for p in pods if p.unplaced and p.obstacle]
-        if is_suspended(self._described):
-            causes = ["its queue did not admit it"]
-        elif not causes and self._absent() - {pod.index for pod in pods}:
-            causes = [text for text in self._warnings() if "exceeded quota" in text]
-        self.shortage = [*causes, ""][0]
+        # The operator's init container gives up on a primary that has found no room.
+        self.shortage = first.get("shortage", "")
+        if self._job.other_kinds:
+            self.fault_of_kind = first.get("kind", "")
 
     def _find_faults(self) -> None:
         reports, ends = self._relay.reports, [0] * len(self._spec.nprocs)
         for pod in self._pods:
+            if pod.cause and self._spec.policy.max_restarts:
+                self._say_once(self._ending(pod))
             if pod.ends and pod.index not in reports.delivered:
                 ends[pod.index] += len(pod.ends)
                 # Once training is over, there is no group for a new pod to join.
@@ -170,6 +185,8 @@ class Monitor:
                 ):
                     how = pod.ends[max(pod.ends)]
                     self._note_fault(f"the pod of replica {pod.index}, {pod.name}, {how}")
+                    if pod.obstacle and pod.obstacle.nature == "kind":
+                        self._note_remedy(self._obstacles())
         for condition in self._described.get("status", {}).get("conditions", []):
             if (condition["type"], condition["status"]) == ("Failed", "True"):
                 said = f"{condition.get('reason')}: {condition.get('message', '')}"
@@ -185,40 +202,45 @@ class Monitor:
 
     def _stalled(self) -> str:
         now, limit_s = time.monotonic(), self._spec.policy.join_timeout_s
-        pods = [pod for pod in self._pods if not pod.gone]
-        queued = is_suspended(self._described) or any(pod.gated for pod in pods)
+        queued = is_suspended(self._described) or any(p.gated for p in self._pods if not p.gone)
         # New pods may not be made before the preempted ones have ended.
         waits_freely = self._is_clearing() or (queued and not self._has_fallback)
         # The pods of a job that was admitted late get all of join_timeout too.
         if waits_freely or (self._was_queued and not queued) or not self._absent():
             self._steady_at = now
         self._was_queued = queued
-        if queued or self._is_clearing() or (pods and not any(pod.hopeless for pod in pods)):
-            self._hopeful_at = now
-        news = ["the job waits in its queue"] if queued else []
-        for text in news or (self._obstacles() if now - self._steady_at > 5 else []):
-            if text not in self._said:
-                self._said.add(text)
-                say(text)
-        if now - self._steady_at < limit_s and now - self._hopeful_at < _HOPELESS_S:
+        obstacles = [] if self._is_clearing() else self._obstacles()
+        for each in obstacles if queued or now - self._steady_at > _QUIET_S else []:
+            self._say_once(each.text)
+        patience = {each.patience_s for each in obstacles}
+        if self._job.other_kinds and any(each.nature == "kind" for each in obstacles):
+            patience.add(NEVER_PASSES_S)
+        self._blocked_at = {key: self._blocked_at.get(key, now) for key in patience}
+        waited = [now - since for key, since in self._blocked_at.items() if now - since > key]
+        if waited:
+            head = f"its pods cannot start, and it has given up after {max(waited):.0f} s."
+        elif now - self._steady_at >= limit_s:
+            head = f"its pods had not started after {now - self._steady_at:.0f} s (join_timeout)."
+        else:
             return ""
-        head = f"its pods had not started after {now - self._steady_at:.0f} s (join_timeout)."
-        return "\n  ".join([head, *self._obstacles()[:8], *self._warnings()[-4:]])
+        self._note_remedy(obstacles)
+        worst_first = sorted(obstacles, key=lambda each: each.patience_s)
+        return "\n  ".join([head, *(each.text for each in worst_first[:8])])
 
-    def _obstacles(self) -> list[str]:
-        found = [f"replica {p.index}: {p.obstacle}" for p in self._pods if p.obstacle]
-        if not self._pods:
+    def _obstacles(self) -> list[Obstacle]:
+        if is_suspended(self._described):
+            return [self._cluster.queue(self._described["metadata"]["uid"])]
+        absent, found = self._absent(), []
+        pods = [pod for pod in self._pods if pod.obstacle and pod.index in absent]
+        for pod in pods:
+            # The scheduler's events repeat its condition.
+            events = [e for e in self._cluster.events(pod.name) if "FailedScheduling" not in e.text]
+            own = filter(None, [pod.obstacle, *events[-2:]])
+            found += [each._replace(text=f"replica {pod.index}: {each.text}") for each in own]
+        if absent - {pod.index for pod in self._pods if not pod.gone}:
+            found += self._cluster.events(self._job.name)[-4:]
+        if absent and not self._pods:
             title = self._job.chosen["title"]
-            return [f"no pod has been made. Check that the controller of {title} runs, and quotas."]
+            hint = "" if found else f" Check that the controller of {title} runs, and quotas."
+            found.append(Obstacle(f"no pod has been made.{hint}", SELDOM_PASSES_S))
         return found
-
-    def _warnings(self) -> list[str]:
-        """Not every account may read events."""
-        with contextlib.suppress(ApiError):
-            query = self._api.path("events?fieldSelector=type%3DWarning")
-            events = self._api.call("GET", query, patience_s=0)["items"]
-            own = (
-                e for e in events if e["involvedObject"].get("name", "").startswith(self._job.name)
-            )
-            return list(dict.fromkeys(f"{e.get('reason')}: {e.get('message')}" for e in own))
-        return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -9,27 +10,32 @@ from typing import Any
 from ..system.logs import say, write
 from ..system.processes import describe_exit, in_thread
 from .api import BROKEN, Api, ApiError
+from .obstacles import NEVER_PASSES_S, SELDOM_PASSES_S, Obstacle, told
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _OPERATOR = "training.kubeflow.org/replica-"
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff")
+_NO_IMAGE_EVER = ("InvalidImageName", "ErrImageNeverPull")
 
 
 class Pod:
-    def __init__(self, api: Api, described: Any, container: str, generation: int) -> None:
+    def __init__(self, api: Api, described: Any, kind: Any, generation: int) -> None:
+        """`kind` is the candidate from which its job was made."""
         metadata = described["metadata"]
         marks = {**metadata.get("labels", {}), **metadata.get("annotations", {})}
         is_worker = marks.get(_OPERATOR + "type", "").lower() == "worker"
         self.index = int(marks.get(_INDEX, marks.get(_OPERATOR + "index", 0))) + is_worker
         self.name: str = metadata["name"]
-        self._api, self._container = api, container
+        self._api, self._container, self._added = api, kind["container"], kind.get("adds")
         # Of the job, when this pod was first seen.
         self.generation = generation
         # How each life of its container ended.
         self.ends: dict[int, str] = {}
-        self.running = self.gated = self.gone = self.hopeless = False
-        self.deleted = self.preempted = self.unplaced = False
-        self.obstacle = ""
+        # What Kubernetes says of an end that its program did not choose.
+        self.cause = ""
+        self.running = self.gated = self.gone = self.deleted = self.preempted = False
+        self.obstacle: Obstacle | None = None
+        self._init_logs: dict[str, str] = {}
         self._restarts = 0
         self._follower: Any = None
         self._last_stamp, self._seen_at_stamp = self._to_skip = b"", 0
@@ -45,34 +51,79 @@ class Pod:
     def update(self, described: Any) -> None:
         status = described.get("status", {})
         self.deleted = "deletionTimestamp" in described["metadata"]
-        every = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+        every = status.get("containerStatuses", [])
         own: Any = next((c for c in every if c["name"] == self._container), {})
         state, before = own.get("state", {}), own.get("lastState", {}).get("terminated")
         self._restarts, self.running = own.get("restartCount", 0), "running" in state
         for life in range(self._restarts + bool(before and "waiting" in state)):
             self.ends.setdefault(life, _describe(before or {}))
-        if "terminated" in state or status.get("phase") == "Failed":
-            ending = [status.get("message"), _describe(state.get("terminated", {}))]
-            self.ends[self._restarts] = " ".join(filter(None, ending))
-        waiting = [c["state"]["waiting"] for c in every if "waiting" in c.get("state", {})]
-        waiting = [reason for reason in waiting if reason.get("reason") not in _ON_ITS_WAY]
-        # These rarely cure themselves, while the other pods hold their GPUs.
-        self.hopeless, self.gated = bool(waiting), bool(described["spec"].get("schedulingGates"))
-        conditions, errors = status.get("conditions", []), len(waiting)
-        waiting += [c for c in conditions if c["type"] == "PodScheduled" and c["status"] != "True"]
-        self.unplaced = self.gated or len(waiting) > errors
-        said = [f"{found.get('reason')}: {found.get('message', '')}" for found in waiting]
-        self.obstacle = "" if self.running or self.ended else [*said, "it has not started"][0]
-        if self.running or self.ends:
+        conditions = {each["type"]: each for each in status.get("conditions", [])}
+        disruption = conditions.get("DisruptionTarget", {})
+        causes = [told(disruption) if disruption.get("status") == "True" else "", told(status)]
+        causes.append(_detail(state.get("terminated") or before or {}))
+        self.cause = "; ".join(filter(None, causes)) or self.cause
+        self.gated = bool(described["spec"].get("schedulingGates"))
+        self.obstacle = None if self.running else self._obstacle(described, own, conditions)
+        if "terminated" in state:
+            self.ends[self._restarts] = _describe(state["terminated"])
+        elif status.get("phase") == "Failed":
+            self.ends[self._restarts] = (
+                f"failed: {self.obstacle.text}" if self.obstacle else "failed"
+            )
+        if self.running or before or "terminated" in state:
             finished = self._follower and self.drained
             if not self._follower or (finished and not self.ended):
                 self._follower = in_thread(self._follow)
 
     def vanish(self) -> None:
         if self.running:
-            self.ends.setdefault(self._restarts, "was deleted or evicted")
+            self.ends.setdefault(self._restarts, "was deleted")
+            self.cause = self.cause or "it was deleted"
         self.gone = self.deleted = True
-        self.running, self.obstacle = False, ""
+        self.running, self.obstacle = False, None
+
+    def _obstacle(self, described: Any, own: Any, conditions: Any) -> Obstacle | None:
+        scheduled = conditions.get("PodScheduled", {})
+        if scheduled.get("status") == "False" or self.gated:
+            text = told(scheduled) or "it has scheduling gates"
+            if "persistentvolumeclaim" in text and "not found" in text:
+                return Obstacle(text, SELDOM_PASSES_S, "mistake")
+            return Obstacle(text, nature="shortage")
+        inits = {each["name"]: each for each in described["spec"].get("initContainers", [])}
+        for found in described.get("status", {}).get("initContainerStatuses", []):
+            # A sidecar is an init container that goes on running.
+            is_done = found.get("state", {}).get("terminated", {}).get("exitCode") == 0
+            if not is_done and not (
+                inits[found["name"]].get("restartPolicy") and found.get("started")
+            ):
+                return self._in_init(found, inits[found["name"]]["image"])
+        if "terminated" in own.get("state", {}) or described["status"].get("phase") == "Failed":
+            return None
+        return _waiting(own) or Obstacle("it has not started")
+
+    def _in_init(self, found: Any, image: str) -> Obstacle:
+        name, state = found["name"], found.get("state", {})
+        ending = state.get("terminated") or found.get("lastState", {}).get("terminated")
+        if ending:
+            said = f"{_describe(ending)}{self._last_words(name, 'terminated' not in state)}"
+            obstacle = Obstacle(said, SELDOM_PASSES_S, "mistake")
+        else:
+            waiting = _waiting(found) or Obstacle("it has not started")
+            obstacle = waiting._replace(text=f"waits: {waiting.text}")
+            obstacle = Obstacle("is running") if "running" in state else obstacle
+        nature = "kind" if obstacle.nature and name == self._added else obstacle.nature
+        text = f"its init container {name} ({image}) {obstacle.text}"
+        return Obstacle(text, obstacle.patience_s, nature)
+
+    def _last_words(self, container: str, is_previous: bool) -> str:
+        if container not in self._init_logs:
+            query = f"container={container}&tailLines=3&previous={str(is_previous).lower()}"
+            path = self._api.path(f"pods/{self.name}/log?{query}")
+            with contextlib.suppress(ApiError, *BROKEN), self._api.open("GET", path) as reply:
+                self._init_logs[container] = " ".join(
+                    reply.read(600).decode(errors="replace").split()
+                )
+        return f" after: {said}" if (said := self._init_logs.get(container)) else ""
 
     def _follow(self) -> None:
         restarts = 0
@@ -122,8 +173,20 @@ class Pod:
             yield text + b"\n"
 
 
+def _waiting(container: Any) -> Obstacle | None:
+    waiting = container.get("state", {}).get("waiting", {})
+    if waiting.get("reason") in _NO_IMAGE_EVER:
+        return Obstacle(told(waiting), NEVER_PASSES_S, "mistake")
+    if waiting.get("reason") in _ON_ITS_WAY:
+        return Obstacle(told(waiting))
+    return Obstacle(told(waiting), SELDOM_PASSES_S, "mistake") if waiting else None
+
+
 def _describe(ending: Any) -> str:
     how = describe_exit(ending["exitCode"]) if "exitCode" in ending else "ended"
-    reason = [ending.get("reason"), ending.get("message")]
-    detail = ": ".join(text for text in reason if text and text not in ("Error", "Completed"))
-    return f"{how} ({detail})" if detail else how
+    return f"{how} ({detail})" if (detail := _detail(ending)) else how
+
+
+def _detail(ending: Any) -> str:
+    is_plain = ending.get("reason") in ("Error", "Completed")
+    return told({**ending, "reason": None} if is_plain else ending)

@@ -100,7 +100,8 @@ def _for_pip(environment: Environment) -> Environment:
     """A container is thrown away. A machine where trainpool starts the replicas is the user's."""
     if variables.RUN_DIR in environment.variables or variables.REPLICA in environment.variables:
         return environment
-    return Environment(environment.python, {variables.PIP_OVERRIDE: "1", **environment.variables})
+    allowed = {variables.PIP_OVERRIDE: "1", "PIP_ROOT_USER_ACTION": "ignore"}
+    return Environment(environment.python, {**allowed, **environment.variables})
 
 
 def source(script: str, environment: Environment) -> Environment:

@@ -2,7 +2,7 @@
 
 from trainpool.config.schema import KubeflowRuns
 from trainpool.config.settings import needed
-from trainpool.ir.archives import Carrier
+from trainpool.ir.archives import Carrier, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
 from trainpool.packaging.store import KUBEFLOWS_OWN
@@ -25,9 +25,7 @@ class Kubeflow(Target):
     fallbacks_note = (
         "the launcher step tries the next fallback when pods get no room by join_timeout"
     )
-    # Less the rest of the producer's container.
-    carried_safely, carried_at_most = (checks.WARN_KIB << 10) - 500, (checks.REFUSE_KIB << 10) - 500
-    carrying_risk = f"KFP 2.5 and older may refuse more than {checks.WARN_KIB} KiB"
+    carried_safely, carried_at_most = 55 << 10, workflow.LIMIT
     store_remedy = (
         f"KFP's API takes no uploads, so set `store` to a bucket that the cluster reads.\n"
         f"{KUBEFLOWS_OWN}"
@@ -49,6 +47,9 @@ class Kubeflow(Target):
 
     def carrier(self, task: Task, decision: Decision | None) -> Carrier:
         return steps.carrier(task, decision)
+
+    def reader(self) -> Reader:
+        return steps.reader()
 
     def store(self, pipeline: Pipeline) -> str | None:
         given = self.configured_store()

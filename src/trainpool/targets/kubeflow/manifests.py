@@ -20,6 +20,7 @@ NO_EVICTION = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
 }
+QUEUE = "kueue.x-k8s.io/queue-name"
 _PORT = 29500
 # Kubernetes' own grace period, and what the runtime needs after its ranks have ended.
 _DEFAULT_GRACE_S, _MARGIN_S = 30, 10
@@ -192,7 +193,9 @@ def pytorch_job(job: Description) -> list[Json]:
     manifest = _manifest(job, "kubeflow.org/v1", "PyTorchJob", spec)
     lacks = ["kubeflow.runtime"] * bool(job.runtime)
     insecure = "the operator's own init container" * (job.replicas > 1)
-    return [_candidate("PyTorchJob", manifest, "pytorch", lacks, insecure=insecure)]
+    # The operator adds this init container to each worker, from an image of its own choice.
+    more = {"insecure": insecure, "adds": "init-pytorch"}
+    return [_candidate("PyTorchJob", manifest, "pytorch", lacks, **more)]
 
 
 # The first version of Trainer that takes each field of a pod or its container.
@@ -207,8 +210,17 @@ _TRAINER_SINCE = {
 
 
 def train_jobs(job: Description) -> list[Json]:
-    """One apiVersion has had several schemas. A dry run tells which the cluster has."""
-    return [_train_job(job, version) for version in ("2.3", "2.2", "2.1", "2.0")]
+    """One apiVersion has had several schemas. A dry run tells which the cluster has.
+
+    Kueue writes a TrainJob back without the fields of 2.3, and its JobSet then refuses to start.
+    """
+    newest, *older = (_train_job(job, version) for version in ("2.3", "2.2", "2.1", "2.0"))
+    if not job.labels.get(QUEUE):
+        return [{**newest, "if_queued": "Kueue takes it, and would drop its grace period"}, *older]
+    older[0]["title"] += " or 2.3"
+    if "refusal" in older[0] and "manifest" in newest:
+        older[0]["refusal"] += " in a queue"
+    return older
 
 
 def _train_job(job: Description, version: str) -> Json:

@@ -9,10 +9,10 @@ from importlib import resources
 
 from trainpool.config.schema import KubeflowJob
 from trainpool.config.values import memory_bytes
-from trainpool.ir.archives import Carrier
+from trainpool.ir.archives import Carrier, Reader
 from trainpool.ir.pipeline import Json, Task
 from trainpool.packaging.archive import Archive
-from trainpool.packaging.bootstrap import boot_source, runtime_archive
+from trainpool.packaging.bootstrap import boot_source, program, runtime_archive
 from trainpool.planning.decision import Decision
 from trainpool.runtime import variables
 from trainpool.runtime.entrypoints.launcher_step import POD_START, ROLE, USUAL
@@ -25,7 +25,6 @@ from trainpool.targets.kubeflow.pod import Pod, slot
 _KEPT_ON_CARRIER = ("imagePullSecret", "securityContext")
 _FROM_PARAMETER = re.compile("componentInputParameter|taskOutputParameter")
 _SHARED_MEMORY = "/dev/shm"
-_QUEUE = "kueue.x-k8s.io/queue-name"
 # KFP gives every step these, so that it can run as any user.
 _WRITABLE = ("/minio", "/s3", "/gcs", "/oci", "/.local", "/.cache", "/.config")
 # In these, KFP names the file with the install's certificate authorities.
@@ -39,20 +38,24 @@ _KEPT_ON_LAUNCHER = (
 
 
 @functools.cache
+def _role() -> str:
+    text = resources.files("trainpool.ready_configs").joinpath("kubeflow-rbac.yaml").read_text()
+    return re.sub(r"(?m)^ *#.*\n", "", text).strip()
+
+
+def reader() -> Reader:
+    return Reader(program("kubernetes/held_archive.py"), [_role()])
+
+
+@functools.cache
 def runtime() -> Archive:
-    role = resources.files("trainpool.ready_configs").joinpath("kubeflow-rbac.yaml").read_text()
-    more = {
-        ROLE: re.sub(r"(?m)^ *#.*\n", "", role).strip(),
-        POD_START: boot_source("from_launcher"),
-        USUAL: usual_request(),
-    }
+    more = {ROLE: _role(), POD_START: boot_source("from_launcher"), USUAL: usual_request()}
     return runtime_archive(
         "step",
         "launcher_step",
         "training_pod",
         without=("local", "secret_manager"),
         more=tuple(more.items()),
-        dense=True,
     )
 
 
@@ -60,7 +63,7 @@ def runtime() -> Archive:
 def usual_request() -> str:
     """The runtime has it once, where Argo repeats a task's command for each execution."""
     made = _as_replica(Pod(), containers.SMALL_IMAGE, "python3", [])
-    job = manifests.Description(made, [1, 1], ({}, {}), Policy(), {_QUEUE: None}, {}, None)
+    job = manifests.Description(made, [1, 1], ({}, {}), Policy(), {manifests.QUEUE: None}, {}, None)
     candidates = [each for build in manifests.KINDS.values() for each in build(job)]
     found = [manifests.for_restricted_namespaces(each, True) for each in candidates]
     return _json({"candidates": found, "certificates": _CERTIFICATES})
@@ -209,7 +212,7 @@ def _describe(decision: Decision, spec: TaskSpec) -> manifests.Description:
         nprocs=decision.nprocs,
         resources=(hardware.resources(decision, pools[0]), hardware.resources(decision, pools[-1])),
         policy=spec.policy,
-        labels={**job.labels, _QUEUE: job.queue},
+        labels={**job.labels, manifests.QUEUE: job.queue},
         annotations=job.annotations,
         runtime=job.runtime,
         has_parameter=bool(spec.workers),

@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from trainpool.ir import values
+from trainpool.ir.archives import NEVER
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.results import size_text
 
@@ -21,8 +22,6 @@ _TEMPLATES, _NODE = 25_000, 90
 # Copies further apart than this are not matched.
 _WINDOW = 32 << 10
 _SAMPLED_NODES = 1500
-# What one more character of a carried archive adds: a copy in the spec, and eight in the status.
-_PER_CHARACTER = 1 + 8 * 1.08
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,11 @@ class WorkflowSize:
 
     @property
     def room_for_text(self) -> int:
-        return int((_SAFE - self.newest) / _PER_CHARACTER)
+        return _SAFE - self.newest
 
     def is_mostly(self, text_size: int) -> bool:
         """Whether it would fit without that much carried text."""
-        return self.newest - text_size * _PER_CHARACTER < LIMIT
+        return self.newest - text_size < LIMIT
 
     def describe(self) -> str:
         return (
@@ -69,7 +68,7 @@ class WorkflowSize:
         fate = "It would" if self.newest > LIMIT else "It is near that, and may"
         return [
             f"{self.describe()}. {fate} stop midway, unless the install offloads node status. Set "
-            "`store`, select the tasks that have much code, or split the longest loop."
+            "`store`, move long functions to `source`, or split the longest loop."
         ]
 
 
@@ -95,7 +94,10 @@ class _Model:
         for name, spec in component["dag"].get("tasks", {}).items():
             task = Task(self.pipeline, name, spec, dag)
             self.spec.add(_json(spec) + name.ljust(500))
-            if task.is_dag:
+            if spec.get("triggerPolicy") == NEVER:
+                self.nodes.update({_json(task.component): 2})
+                self.add_dag(task.component, task, 0)
+            elif task.is_dag:
                 self.add_dag(task.component, task, executions * self._iterations(task))
             else:
                 self._add_step(task, executions)
@@ -127,7 +129,7 @@ class _Model:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
 def _packed_size(nodes: Counter[str]) -> int:

@@ -51,7 +51,7 @@ class Ssh(Target):
         return containers.step_container(decision, spec, self.runtime())
 
     def runtime(self) -> Archive:
-        return runtime_archive("step", without=("local", "secret_manager"), small=False)
+        return runtime_archive("step", without=("local", "secret_manager"), comments=True)
 
     def preflight(self, packages: Mapping[Task, list[str]], replicas: int) -> None:
         check_hosts(self, packages, replicas)
