@@ -24,10 +24,9 @@ from trainpool.packaging.comments import without_comments
 from trainpool.packaging.component import with_archives
 from trainpool.packaging.project import Packed
 from trainpool.packaging.sources import Listing
+from trainpool.planning.images import TORCH_IMAGE as TORCH_IMAGE
 from trainpool.runtime.step.project import COMPONENT, SETTINGS, SOURCE, ArchiveRef
 
-# Google's, the registry's or PyTorch's own image can take its place through `image`.
-TORCH_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 PYTHON_IMAGE = "python:3.11-slim"
 
 Location = str | os.PathLike[str]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainpool.api import compile, distribute, plan, run, submit, tag, upload
+    from trainpool.checking import check
     from trainpool.config.layers import Config, load_config
     from trainpool.errors import InputError, RunFailed, TrainpoolError
     from trainpool.history import get_run, list_runs, retry
@@ -31,6 +32,7 @@ __all__ = [
     "RunResult",
     "RunStatus",
     "TrainpoolError",
+    "check",
     "compile",
     "create_schedule",
     "delete_schedule",
@@ -49,7 +51,16 @@ __all__ = [
     "tag",
     "upload",
 ]
-_HOMES = ("errors", "results", "config.layers", "api", "history", "previewing", "scheduling")
+_HOMES = (
+    "errors",
+    "results",
+    "config.layers",
+    "api",
+    "history",
+    "previewing",
+    "scheduling",
+    "checking",
+)
 
 
 def __getattr__(name: str) -> Any:

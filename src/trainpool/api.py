@@ -43,7 +43,7 @@ def plan(
     `load_config` takes or returns.
     """
     checked = checked_config(config)
-    return _compiled(_load(pipeline, checked)[0], checked, parameters).plan
+    return _compiled(load(pipeline, checked)[0], checked, parameters).plan
 
 
 def compile(pipeline: Any, config: Source | None, path: str | os.PathLike[str]) -> Plan:
@@ -56,7 +56,7 @@ def compile(pipeline: Any, config: Source | None, path: str | os.PathLike[str]) 
     checked = checked_config(config)
     if os.path.exists(path) and any(os.path.samefile(path, file) for file in config_files(checked)):
         raise InputError(f"{path}: that is a config file, and would be lost. Choose another name.")
-    loaded, stock_text = _load(pipeline, checked)
+    loaded, stock_text = load(pipeline, checked)
     done = _compiled(loaded, checked, None)
     with code_folder.replaced(Path(path), [r.archive for r in done.routes if r.uri and r.archive]):
         files.write(files.dump(loaded) if done.changed else stock_text(), Path(path))
@@ -87,7 +87,7 @@ def run_here(
     from trainpool.orchestrator.digests import stock_code
     from trainpool.orchestrator.pipeline import RunOptions, run_pipeline
 
-    loaded = _load(pipeline, config)[0]
+    loaded = load(pipeline, config)[0]
     code = stock_code(loaded)
     arguments = _parameters(loaded, config, parameters)
     done = rewrite(loaded, config, "run", arguments)
@@ -121,7 +121,7 @@ def prepared(
     from trainpool.runs import uploads
 
     checked = checked_config(config)
-    loaded = _load(pipeline, checked)[0]
+    loaded = load(pipeline, checked)[0]
     arguments = _parameters(loaded, checked, parameters)
     done = rewrite(copy.deepcopy(loaded), checked, "submit", arguments)
     client = done.target.client()
@@ -148,7 +148,7 @@ def upload(pipeline: Any, config: Source | None = None) -> UploadResult:
     from trainpool.runs import uploads
 
     checked = checked_config(config)
-    return uploads.upload_archives(rewrite(_load(pipeline, checked)[0], checked))
+    return uploads.upload_archives(rewrite(load(pipeline, checked)[0], checked))
 
 
 def distribute(component: Any, config: Source | None = None) -> Any:
@@ -180,7 +180,7 @@ def checked_config(config: Source | None) -> Config:
     return load_config() if config is None else load_config(config)
 
 
-def _load(pipeline: Any, config: Config) -> tuple[Pipeline, Callable[[], str]]:
+def load(pipeline: Any, config: Config) -> tuple[Pipeline, Callable[[], str]]:
     """A pipeline's file can import from `source` too, with nothing installed."""
     source = merged(config, "distributed_training").get(("distributed_training", "source"))
     if source and isinstance(source.value, str):

@@ -21,6 +21,16 @@ class InputError(TrainpoolError):
     exit_code = 2
 
 
+class UnknownAnswer(TrainpoolError):
+    """A platform has answered in a way that this release cannot read."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what}, which this release does not understand. Upgrade trainpool, or see the run's "
+            "page. `trainpool cancel` still works."
+        )
+
+
 class RunFailed(TrainpoolError):
     """A run started and did not succeed. `result` says how far it got."""
 

@@ -20,7 +20,7 @@ class _Json:
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Only a task in a loop has iterations."""
+    """Only a name with several executions has iterations."""
     return {key: value for key, value in pairs if key != "iterations" or value is not None}
 
 
@@ -155,6 +155,25 @@ class UploadResult(_Json):
 
 
 @dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    # What was proved, or the cause and the remedy.
+    detail: str
+
+
+@dataclass(frozen=True)
+class CheckResult(_Json):
+    checks: list[Check]
+    # The page or the folder of its run, if one was started.
+    url: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(each.ok for each in self.checks)
+
+
+@dataclass(frozen=True)
 class Artifact:
     uri: str
     metadata: dict[str, Any]
@@ -194,7 +213,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Iteration:
-    """A task in one pass of the loops around it."""
+    """A task in one pass of the loops around it, or one of several tasks of the same name."""
 
     # The task's own inputs.
     parameters: dict[str, Any]
@@ -303,6 +322,8 @@ class TaskStatus:
     gpu_hours: float = 0.0
     gpus: list[GpuUse] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The artifacts and parameters of its latest execution that succeeded.
+    outputs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ Requests to Cloud Storage go on to gcp-storage-emulator.
 """
 
 import base64
-import copy
 import email.utils
 import functools
 import http.client
@@ -37,6 +36,12 @@ def _key():
     )
 
 
+def _as_kept(spec):
+    """With the second copy of the executors, which Google's `PipelineJob.clone` deletes."""
+    again = {"deploymentConfig": spec["deploymentSpec"]} if "deploymentSpec" in spec else {}
+    return json.loads(json.dumps({**spec, **again}))
+
+
 class GoogleCloud(Service):
     def __init__(self, host):
         super().__init__(host)
@@ -53,6 +58,7 @@ class GoogleCloud(Service):
         self.script = None
         # The tasks of such runs, by the numbers of their CustomJobs, and the runs by their names.
         self.tasks, self.runs = {}, {}
+        self.has_metadata_store = True
         self.clock, self.page_size = time.time, 100
         self.logging, self.schedules = Logging(self.now), Schedules(self.now)
         dated = {"date_time_string": lambda *_: email.utils.formatdate(self.now(), usegmt=True)}
@@ -73,7 +79,7 @@ class GoogleCloud(Service):
         name = f"{PARENT}/pipelineJobs/{run_id}"
         job = {"name": name, "displayName": run_id, "createTime": rfc3339(self.now())}
         job["runtimeConfig"] = {"gcsOutputDirectory": f"gs://{BUCKET}"}
-        self.jobs[name] = {**job, "pipelineSpec": copy.deepcopy(spec), **fields}
+        self.jobs[name] = {**job, "pipelineSpec": _as_kept(spec), **fields}
         return Run(self, self.jobs[name])
 
     def stored(self, uri):
@@ -176,6 +182,7 @@ class GoogleCloud(Service):
             job["createTime"] = rfc3339(self.now())
             if kind is PipelineJob:
                 job["state"] = "PIPELINE_STATE_PENDING"
+                job["pipelineSpec"] = _as_kept(job["pipelineSpec"])
                 if self.script:
                     self.script(Run(self, job))
         return _error(abs(failure), self.failure_message) if failure else (200, job)
@@ -209,6 +216,11 @@ class GoogleCloud(Service):
         return 200, {**self.jobs[name], "state": f"PIPELINE_STATE_{state}", "jobDetail": detail}
 
     def _metadata(self, call, name):
+        if call.method == "POST" and name.endswith("/metadataStores"):
+            self.has_metadata_store = True
+            return 200, {"name": f"{name}/default/operations/1"}
+        if not self.has_metadata_store or "/operations/" in name:
+            return _error(404, "no metadata store")
         if call.method == "POST" and name.endswith("/contexts"):
             name = f"{name}/{call.query['contextId']}"
             self.contexts[name] = {**json.loads(call.body), "name": name}

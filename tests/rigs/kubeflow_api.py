@@ -1,5 +1,6 @@
-"""Stands in for the Kubeflow Pipelines API, after its server's source, and for the UI's server."""
+"""Stands in for the API of KFP 2.17 and its UI's server, after their source and recorded answers."""
 
+import base64
 import json
 import re
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ _OUTCOMES = {
 }
 _TERMINATED = ("Failed", "Step exceeded its deadline")
 _NEVER = "1970-01-01T00:00:00Z"
+_OPENING = "I0102 03:04:05.{:06}      15 main.go:67] Setting log level to: '1'\n"
+_CLOSING = "I0102 04:00:00.000001      15 launcher_v2.go:1230] ExecutorOutput: {}\n"
 _KEYS = {"display_name", "state", "recurring_run_id"}
 
 
@@ -26,6 +29,7 @@ class _Run:
     terminated: bool = False
     # The logs of deleted pods, by their names.
     archive: dict = field(default_factory=dict)
+    history: list = field(default_factory=lambda: ["PENDING"])
 
 
 def _error(status, message):
@@ -41,7 +45,9 @@ class Pipelines(Service):
         # The pods of the task `busy` share the run's state and have `log`: text, or a function
         # of any pod that gives text, or None where the pod is gone. A state may be a pair with
         # new `outcomes` for the Workflow.
-        self.busy, self.log, self.outcomes = "train", "", {}
+        self.busy, self.log, self.outcomes, self.results = "train", "", {}, {}
+        # Whether `log` gets the launcher's lines around it, and whether ended pods are still there.
+        self.has_launcher, self.keeps_pods = True, True
         self.is_ui, self.has_v1, self.is_2_17, self.by_version = True, True, True, False
         self.is_multi_user, self.has_plugins, self.compresses = False, False, False
         # By a request's method and the end of its path: the statuses that the next ones get,
@@ -89,7 +95,7 @@ class Pipelines(Service):
             # With no namespace, the server looks in its own.
             namespace = query.get("podnamespace", None if self.is_multi_user else "team")
             run = namespace == "team" and self._runs.get(query["runid"])
-            if run and (log := self._log(run, query["podname"])) is not None:
+            if run and (log := self._of_pod(run, query["podname"])) is not None:
                 return 200, log
             return 500, "Could not get main container logs: Error: Unable to retrieve logs"
         replies = {
@@ -141,11 +147,24 @@ class Pipelines(Service):
             manifest = run.workflow.manifest(run.terminated, self.compresses)
             return 200, {"pipeline_runtime": {key: manifest}}
         if old_api == "/apis/v1alpha1/" and not self.is_ui:
-            log = self._log(run, rest.split("/")[2])
+            log = self._of_pod(run, rest.split("/")[2])
             return 200, '{"error_message":"Failed to read logs"}' if log is None else log
-        if old_api:
-            return _error(404, "Not Found")
-        return {"": self._look, ":terminate": self._terminate, ":retry": self._retry}[rest](run)
+        if found := re.fullmatch(r"/nodes/(.*)/artifacts/main-logs:read", rest):
+            return self._archived(run, found[1])
+        verbs = {"": self._look, ":terminate": self._terminate, ":retry": self._retry}
+        return _error(404, "Not Found") if old_api or rest not in verbs else verbs[rest](run)
+
+    def _archived(self, run, node_id):
+        for name, pod in run.workflow.pods.items():
+            has_ended = pod.node["id"] == node_id and pod.node["finishedAt"]
+            if has_ended and (log := self._log(run, name)) is not None:
+                data = log.encode() if isinstance(log, str) else log
+                return 200, {"data": base64.b64encode(data).decode()}
+        return _error(404, "artifact not found")
+
+    def _of_pod(self, run, name):
+        pod = run.workflow.pods.get(name)
+        return self._log(run, name) if self.keeps_pods or not pod.node["finishedAt"] else None
 
     def _look(self, run):
         if run.request is self.runs[-1]:
@@ -169,8 +188,8 @@ class Pipelines(Service):
             run.workflow.advance({self.busy: outcome, **self.outcomes}, self.is_2_17)
 
     def _shown(self, run):
-        # Terminating a run adds nothing to its history.
-        history = [{"state": each} for each in dict.fromkeys(("PENDING", "RUNNING", run.state))]
+        run.history += [run.state] if run.state != run.history[-1] else []
+        history = [{"state": each} for each in run.history]
         shown = {**run.request, "state": run.state, "state_history": history}
         has_ended = run.state in ("SUCCEEDED", "FAILED")
         shown["created_at"] = stamp(run.created_s - 60)
@@ -199,9 +218,15 @@ class Pipelines(Service):
         pod = run.workflow.pods.get(name)
         if pod is None or pod.node["phase"] == "Pending":
             return run.archive.get(name)
-        if callable(self.log):
-            return self.log(pod)
-        return self.log if pod.key.partition("[")[0] == self.busy else ""
+        log = self.log if pod.key.partition("[")[0] == self.busy else ""
+        log = self.log(pod) if callable(self.log) else log
+        if log is None or not self.has_launcher:
+            return log
+        values = {**run.workflow.results, **self.results}.get(pod.key)
+        if values and pod.node["phase"] == "Succeeded":
+            log += "\n" if log and not log.endswith("\n") else ""
+            log += _CLOSING.format(json.dumps({"parameterValues": values}, indent=2))
+        return _OPENING.format(int(re.sub(r"\D", "", pod.node["startedAt"])[-6:])) + log
 
     def _create_schedule(self, request):
         cron = request["trigger"].get("cron_schedule", {}).get("cron", "@periodic")

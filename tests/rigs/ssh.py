@@ -16,13 +16,14 @@ import psutil
 from tests.rigs.network import Network
 from tests.rigs.processes import BIN, OWNER, Started, require, rig_env, wait_for
 
-SSHD = "/usr/sbin/sshd"
+_OWN = Path(sys.prefix, "openssh", "bin", "sshd")
+SSHD = str(_OWN) if _OWN.exists() else "/usr/sbin/sshd"
 
 
 class Cluster(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        require(os.path.exists(SSHD), "an ssh server: apt install openssh-server")
+        require(os.path.exists(SSHD), "an ssh server: install micromamba, and run `make servers`")
         self._folder, self.hosts = folder, []
         self.config = folder / "ssh_config"
 
@@ -47,6 +48,10 @@ class Cluster(contextlib.ExitStack):
             name: (self._folder / name).read_text() for name in ("host", "host.pub", "user.pub")
         }
         host.path("/run/sshd").mkdir()
+        # The server needs an account of its own, which only the system's package makes.
+        accounts = Path("/etc/passwd").read_text() + "sshd:x:99:99::/run/sshd:/bin/false\n"
+        host.path("/run/passwd").write_text(accounts)
+        host.run("mount", "--bind", "/run/passwd", "/etc/passwd")
         host.path("/run/key").write_text(keys["host"])
         host.path("/run/key").chmod(0o600)
         host.path("/run/allowed").write_text(keys["user.pub"])

@@ -44,9 +44,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class Service(contextlib.AbstractContextManager):
     """On the loopback of `host`, if one is given. A subclass has `answer(call)`."""
 
-    def __init__(self, host=None):
+    def __init__(self, host=None, port=0):
         def make():
-            return http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+            return http.server.ThreadingHTTPServer(("127.0.0.1", port), _Handler)
 
         self.calls, self._server = [], host.call(make) if host else make()
         self._server.service = self

@@ -23,10 +23,10 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        from trainpool.cli import init, pipelines, preview, runs, schedule
+        from trainpool.cli import check, init, pipelines, preview, runs, schedule
 
-        others = init.init, *pipelines.COMMANDS, *runs.COMMANDS, schedule.schedule, preview.preview
-        for command in others:
+        single = init.init, check.check, schedule.schedule, preview.preview
+        for command in (*single, *pipelines.COMMANDS, *runs.COMMANDS):
             self.add_command(command)
         return super().list_commands(ctx)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from trainpool.errors import listing
 from trainpool.results import (
     ArchivePlan,
     Artifact,
+    CheckResult,
     Fallback,
     Iteration,
     Plan,
@@ -41,9 +43,13 @@ class Text(NamedTuple):
     style: str = ""
 
 
-def show(value: Plan | RunList | RunResult | RunStatus | UploadResult, verbose: bool) -> None:
+def show(
+    value: Plan | CheckResult | RunList | RunResult | RunStatus | UploadResult, verbose: bool
+) -> None:
     if isinstance(value, Plan):
         lines = _plan(value, verbose)
+    elif isinstance(value, CheckResult):
+        lines = _checks(value)
     elif isinstance(value, RunList):
         lines = _runs(value)
     elif isinstance(value, UploadResult):
@@ -130,6 +136,17 @@ def _uploads(result: UploadResult) -> Iterator[Text]:
         yield Text("Nothing to upload: this pipeline has no archive that goes to a store.")
 
 
+def _checks(result: CheckResult) -> Iterator[Text]:
+    width = max((len(each.name) for each in result.checks), default=0)
+    for each in result.checks:
+        first, *more = each.detail.split("\n")
+        word, colour = ("ok", "green") if each.ok else ("FAILED", "red")
+        yield Text(f"{word:6}  {each.name:{width}}  {first}", colour)
+        yield from (Text(f"        {line}") for line in more)
+    if result.url and not result.ok:
+        yield Text(_path(result.url))
+
+
 def _task_row(task: TaskPlan) -> tuple[str, ...]:
     size = f"{shape(task.pools)} = {task.world_size}"
     return task.path, task.runs_as, size, hardware(task.pools), str(task.gpus)
@@ -156,17 +173,39 @@ def _origins(task: TaskPlan) -> Iterator[tuple[str, str, str]]:
 
 def _result(result: RunResult) -> Iterator[Text]:
     yield Text(f"Run {result.state}: {_path(result.run_dir)}", f"bold {_COLOURS[result.state]}")
-    rows = [(name, _value(value)) for name, value in result.outputs.items()]
-    for task_name, task in result.tasks.items():
-        rows += [(each.label, _iteration(each)) for each in task.iterations or []]
-        for name, value in () if task.iterations else task.outputs.items():
-            if isinstance(value, Artifact) and os.path.exists(value.uri):
-                rows.append((f"{task_name}.{name}", _value(value)))
-            elif isinstance(value, Artifact) and value.metadata:
-                metrics = (_metric(key, item) for key, item in value.metadata.items())
-                rows.append((f"{task_name}.{name}", ", ".join(metrics)[:200]))
-    yield from _columns(rows, "  ")
+    yield from results(result)
     yield from conclusions(result.tasks)
+
+
+def results(run: RunResult | RunStatus) -> Iterator[Text]:
+    """The run's outputs, and then those of its tasks that they do not repeat."""
+    rows = [(name, _output(value)) for name, value in run.outputs.items()]
+    tasks: Mapping[str, TaskResult | TaskStatus] = run.tasks
+    is_status = isinstance(run, RunStatus)
+    for task_name, task in tasks.items():
+        for each in task.iterations or []:
+            if not is_status:
+                rows.append((each.label, f"{each.state:9}  {_iteration(each)}"))
+            elif each.outputs:
+                rows.append((each.label, _iteration(each)))
+        for name, value in () if task.iterations else task.outputs.items():
+            is_repeat = name in run.outputs and run.outputs[name] == value
+            if isinstance(value, Artifact) or (is_status and not is_repeat):
+                text = _output(value)
+                rows.append(
+                    (f"{task_name}.{name}", text if isinstance(value, Artifact) else text[:200])
+                )
+    yield from _columns((row for row in rows if row[1]), "  ")
+
+
+def _output(value: Any) -> str:
+    """Of an artifact, where its files are, or else its metrics. A bucket may hold either."""
+    if not isinstance(value, Artifact):
+        return _value(value) or '""'
+    if os.path.exists(value.uri):
+        return _value(value)
+    metrics = ", ".join(_metric(key, item) for key, item in value.metadata.items())[:200]
+    return "  ".join(filter(None, [metrics, value.uri if "://" in value.uri else ""]))
 
 
 def conclusions(tasks: Mapping[str, TaskResult | TaskStatus]) -> Iterator[Text]:
@@ -182,7 +221,7 @@ def _iteration(iteration: Iteration) -> str:
             parts += [_metric(key, item) for key, item in value.metadata.items()]
         elif value != "":
             parts.append(f"{name} {_value(value)[:200]}")
-    return f"{iteration.state:9}  {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 def _metric(key: str, value: Any) -> str:
@@ -197,6 +236,8 @@ def _status(status: RunStatus) -> Iterator[Text]:
     facts += [_took(status.started, status.finished, status.state), _pairs(status.parameters)]
     yield from [Text(", ".join(filter(None, facts)))] * any(facts)
     latest = {each.label: each for each in status.executions}
+    latest |= {each.task: each for each in status.executions if each.task not in latest}
+    attempts = Counter(each.label for each in status.executions)
     rows = []
     for name, task in status.tasks.items():
         states = [(each.label, each.state) for each in task.iterations or []] or [
@@ -206,8 +247,11 @@ def _status(status: RunStatus) -> Iterator[Text]:
             own = latest.get(label)
             is_cached = own.cached if own else task.cached
             took = _took(own.started, own.finished, state) if own and not is_cached else ""
-            rows.append((label, state + " (cached)" * is_cached, took))
+            remark = f" (attempt {attempts[label]})" if attempts[label] > 1 else ""
+            rows.append((label, state + (" (cached)" if is_cached else remark), took))
     yield from _columns(rows, "  ")
+    if found := list(results(status)):
+        yield from [Text("Results", "bold"), *found]
     yield from conclusions(status.tasks)
     yield from (Text(line) for line in (status.error, _path(status.url)) if line)
 

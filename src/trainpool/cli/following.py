@@ -73,7 +73,9 @@ def wait_showing_progress(run: Run) -> RunStatus:
 
     with contextlib.closing(_Bars(progress.show, True)) as bars:
         try:
-            return completed(run._wait_reading(take))
+            return completed(
+                run._wait_reading(take, lambda: any(u.is_open for u in usage.values()))
+            )
         except RunFailed as failure:
             assert isinstance(failure.result, RunStatus)
             failure.result = completed(failure.result)

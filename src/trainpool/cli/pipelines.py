@@ -43,7 +43,7 @@ def show_local_run(options: Options) -> Iterator[None]:
 def show_submitted(options: Options, started: Run, wait: bool) -> None:
     from dataclasses import replace
 
-    from trainpool.cli.display import conclusions
+    from trainpool.cli.display import conclusions, results
     from trainpool.cli.following import wait_showing_progress
     from trainpool.results import RunStatus
 
@@ -69,7 +69,7 @@ def show_submitted(options: Options, started: Run, wait: bool) -> None:
         else:
             if started.id != first_id:
                 click.echo(started.id)
-            for line in conclusions(status.tasks):
+            for line in [*results(status), *conclusions(status.tasks)]:
                 click.echo(line.words, err=True)
 
 

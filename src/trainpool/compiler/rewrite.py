@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from trainpool.compiler.altered import refuse_altered
 from trainpool.compiler.routes import Purpose, Route, Router, too_large_for_exit_task
 from trainpool.config.layers import Config, merged, unnamed_places
 from trainpool.config.per_task import Block
@@ -70,6 +71,7 @@ def rewrite(
         else:
             decisions.append(decide(task, resolved, target))
             _check(decisions[-1], target)
+    refuse_altered(pipeline, [*marks, *selected], parameters, target)
     router, collector = Router(pipeline, target), CodeCollector()
     checks: list[Callable[[], None]] = []
     for decision in decisions:

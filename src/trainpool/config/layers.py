@@ -48,6 +48,10 @@ def with_overrides(config: Config, assignments: Sequence[str]) -> Config:
     return Config([*config._layers, layer], [*config._origins, *origins])
 
 
+def with_layer(config: Config, settings: Iterable[Setting]) -> Config:
+    return Config([*config._layers, tuple(settings)], config._origins)
+
+
 def origins_of(config: Config) -> list[Origin]:
     return list(config._origins)
 

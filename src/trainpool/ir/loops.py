@@ -1,12 +1,14 @@
-"""Tell apart the executions of a task that is inside `dsl.ParallelFor`."""
+"""Tell apart the executions of a task in `dsl.ParallelFor`, or in several sub-pipelines."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainpool.ir.pipeline import Task
 
 _CHANNEL = "pipelinechannel--"
+_GROUP = re.compile(r"(for-loop|condition|condition-branches|exit-handler)-\d+")
 _VALUE_LENGTH, _MOST_VALUES = 24, 3
 
 
@@ -19,13 +21,20 @@ def is_in_loop(task: Task) -> bool:
 def label(task: Task, index: Sequence[int], parameters: Mapping[str, Any]) -> str:
     """Such as `train[1: lr=0.1]`, with the inputs that a loop's item gives, or a dict's keys."""
     if not index:
-        return task.name
+        return _name(task)
     pairs: list[tuple[str, Any]] = []
     for name, value in sorted(parameters.items()):
         if _is_from_item(task, name):
             pairs += sorted(value.items()) if value and isinstance(value, dict) else [(name, value)]
     values = ", ".join(f"{_short(name)}={_short(value)}" for name, value in pairs[:_MOST_VALUES])
-    return f"{task.name}[{'.'.join(map(str, index))}{': ' * bool(values)}{values}]"
+    return f"{_name(task)}[{'.'.join(map(str, index))}{': ' * bool(values)}{values}]"
+
+
+def _name(task: Task) -> str:
+    """After the sub-pipelines around it, where another task has the same."""
+    around = [dag.name for dag in task.ancestors if not _GROUP.fullmatch(dag.name)]
+    is_shared = around and task.pipeline.step_names[task.name] > 1
+    return "/".join([*around, task.name]) if is_shared else task.name
 
 
 def _is_from_item(task: Task, name: str) -> bool:

@@ -160,10 +160,15 @@ class Pipeline:
         """Every task at every depth. The tasks of a DAG that is used twice appear once."""
         return list(self._walk(self.spec["root"], None, set()))
 
+    @cached_property
+    def step_names(self) -> Counter[str]:
+        """How many tasks that are no DAGs have each name."""
+        return Counter(task.name for task in self.tasks if not task.is_dag)
+
     def forget_tasks(self) -> None:
         """After tasks have been added or removed."""
-        vars(self).pop("tasks", None)
-        vars(self).pop("_uses", None)
+        for name in ("tasks", "step_names", "_uses"):
+            vars(self).pop(name, None)
 
     def _walk(self, dag: Json, parent: Task | None, seen: set[str]) -> Iterator[Task]:
         for name, spec in sorted(dag["dag"].get("tasks", {}).items()):

@@ -10,6 +10,8 @@ from trainpool.planning import machines
 from trainpool.runtime.step.install import split_prelude
 from trainpool.runtime.variables import PIP_OVERRIDE
 
+# Google's, the registry's or PyTorch's own image can take its place through `image`.
+TORCH_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 # For fine-tuning: it has a C compiler, and attention over rows of any lengths.
 TUNING_IMAGE = "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
 _IMAGE = re.compile(r"(?:^|/)pytorch/pytorch:(\d{1,3})\.(\d{1,3})[.\d]*-cuda(\d{1,3})\.(\d{1,3})")

@@ -1,5 +1,6 @@
 """A run on any target. Waiting and following are written once here, for all of them."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from trainpool.errors import RunFailed, TrainpoolError
+from trainpool.errors import RunFailed, TrainpoolError, UnknownAnswer
 from trainpool.results import FINAL_STATES, LogLine, RunStatus, State, TaskExecution
 from trainpool.runs.local import LocalRuns
 from trainpool.runs.log_lines import split_rank
@@ -16,7 +17,7 @@ from trainpool.runs.selection import Selection
 from trainpool.targets.client import FallsBack, Runs
 
 _LOG = logging.getLogger("trainpool")
-_MAX_POLL_S = 10.0
+_MAX_POLL_S = 1.5
 # With its execution and its rank.
 Line = tuple[TaskExecution, int | None, str]
 
@@ -45,8 +46,10 @@ class Run:
 
     def cancel(self) -> None:
         """Ask for the run and its jobs to be stopped. A run that has ended is left alone."""
-        if self.status().state not in FINAL_STATES:
-            self._client.cancel(self.id)
+        with contextlib.suppress(UnknownAnswer):
+            if self._client.status(self.id, results=False).state in FINAL_STATES:
+                return
+        self._client.cancel(self.id)
 
     def logs(
         self, task: str | None = None, rank: int | None = None, follow: bool = False
@@ -84,7 +87,7 @@ class Run:
                     yield execution, own_rank, text
 
         while True:
-            status = self.status()
+            status = self._client.status(self.id, results=False)
             is_last = not follow or status.state in FINAL_STATES
             yield status, lines(selection.executions(status, is_last), is_last)
             if is_last:
@@ -92,24 +95,32 @@ class Run:
             time.sleep(reader.interval_s)
 
     def _wait_reading(
-        self, take: Callable[[RunStatus, Iterator[tuple[TaskExecution, str]]], None]
+        self,
+        take: Callable[[RunStatus, Iterator[tuple[TaskExecution, str]]], None],
+        expects_more: Callable[[], bool],
+        timeout_s: float | None = None,
     ) -> RunStatus:
-        """As `wait`, and hand the new lines to `take` for as long as they can be read."""
+        """As `wait`, and hand the new lines to `take` for as long as they can be read.
+
+        A platform's last lines may come late. After a success, only `expects_more` waits for them.
+        """
         readers, due = functools.cache(self._client.log_reader), 0.0
 
         def read(status: RunStatus) -> None:
             nonlocal due
             reader = readers(self.id)
-            is_last = status.state in FINAL_STATES
-            if time.monotonic() >= due or (is_last and due < float("inf")):
+            has_ended = status.state in FINAL_STATES
+            if time.monotonic() >= due or (has_ended and due < float("inf")):
                 try:
-                    take(status, reader.read(status.executions, is_last))
+                    take(status, reader.read(status.executions, False))
+                    if has_ended and (status.state != "succeeded" or expects_more()):
+                        take(status, reader.read(status.executions, True))
                     due = time.monotonic() + reader.interval_s
                 except TrainpoolError as error:
                     due = float("inf")
                     _LOG.warning("no progress is shown, and the run goes on: %s", error)
 
-        return self._wait(None, read)
+        return self._wait(timeout_s, read)
 
     def _wait(self, timeout_s: float | None, after_poll: Callable[[RunStatus], None]) -> RunStatus:
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)

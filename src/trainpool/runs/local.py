@@ -62,7 +62,7 @@ class LocalRuns:
     def url(self, run_id: str) -> str:
         return str(self._runs / run_id)
 
-    def status(self, run_id: str) -> RunStatus:
+    def status(self, run_id: str, results: bool = True) -> RunStatus:
         folder = self._runs / run_id
         run = record.read_result(folder)
         executions = [entry.execution for entry in record.read_entries(folder)]

@@ -26,7 +26,7 @@ class Selection:
 
     def executions(self, status: RunStatus, is_last: bool) -> list[TaskExecution]:
         """Raises once it is certain that what was asked for does not exist."""
-        own = [e for e in status.executions if self._task in ("", e.task, e.path)]
+        own = [e for e in status.executions if self._task in ("", *_names(e))]
         names = {e.task for e in own} | {name for name in status.tasks if self._task in ("", name)}
         # Vertex AI lists a task only once it has come to it.
         is_whole = is_last or any(task.world_size for task in status.tasks.values())
@@ -69,3 +69,7 @@ class Selection:
         return InputError(
             f"{self._given or f'run {status.id}'} has no line of rank {self._rank}. {ranks}."
         )
+
+
+def _names(execution: TaskExecution) -> tuple[str, ...]:
+    return execution.task, execution.path, execution.label.partition("[")[0]

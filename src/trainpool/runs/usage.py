@@ -51,6 +51,11 @@ class UsageLines:
     def __init__(self) -> None:
         self.lives: dict[float, _Life] = {}
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the last primary's last line is yet to come."""
+        return bool(self.lives) and not self.lives[max(self.lives)].is_last
+
     def feed(self, line: str) -> None:
         # A platform may have cut the line short.
         with contextlib.suppress(ValueError, RecursionError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -84,6 +84,10 @@ class Target(abc.ABC):
     def mounts(self, pipeline: Pipeline) -> list[str]:
         """Folders that its tasks have, and this machine may have as well."""
         return []
+
+    def alters(self, text: str, variables: Container[str]) -> str | None:
+        """How it would change this text in a parameter. `variables` are those that tasks set."""
+        return None
 
     def configured_store(self) -> Setting | None:
         return merged(self.config, "store").get(("store",))

@@ -52,7 +52,8 @@ class Runs(Protocol):
 
     def url(self, run_id: str) -> str: ...
 
-    def status(self, run_id: str) -> RunStatus: ...
+    def status(self, run_id: str, results: bool = True) -> RunStatus:
+        """Without `results`, it may leave out the outputs that are slow to find."""
 
     def log_reader(self, run_id: str) -> LogReader: ...
 
@@ -156,9 +157,11 @@ def sum_up(
         ran = [each for each in own if each.state != "skipped"]
         cached = bool(ran) and all(each.cached for each in ran)
         state, used = worst(each.state for each in own), totals(each.usage for each in own)
-        tasks[name] = TaskStatus(state, cached, iterations_of(own), **used)
+        outputs = next((e.outputs for e in reversed(own) if e.state == "succeeded"), {})
+        tasks[name] = TaskStatus(state, cached, iterations_of(own), outputs=outputs, **used)
     failed = sorted((each for each in latest if each.error), key=lambda e: e.finished or "~")
-    causes = [run.error or "", *(f"{each.label}: {each.error}" for each in failed)]
+    causes = [run.error or "", *(f"{e.label}: {e.error}" for e in failed)]
+    causes = [re.sub(r"^(\S+): (?=\1 (failed|was stopped))", "", cause) for cause in causes]
     return replace(
         run,
         tasks=dict(sorted(tasks.items())),
@@ -182,9 +185,12 @@ def _replaces(new: TaskExecution, old: TaskExecution) -> bool:
     return is_same and old.state in ("failed", "cancelled")
 
 
-def iterations_of(executions: Iterable[TaskExecution]) -> list[Iteration] | None:
-    looped = sorted((each for each in executions if each.index), key=lambda each: each.index)
-    return [Iteration(e.parameters, e.state, e.outputs, e.label) for e in looped] or None
+def iterations_of(executions: Sequence[TaskExecution]) -> list[Iteration] | None:
+    """All of them, where a loop or several sub-pipelines give one name to more than one."""
+    if not any(each.index or each.label != executions[0].label for each in executions):
+        return None
+    ordered = sorted(executions, key=lambda each: (each.path, each.index))
+    return [Iteration(e.parameters, e.state, e.outputs, e.label) for e in ordered]
 
 
 def last_words(task: str, log: Iterable[str]) -> list[str]:

@@ -64,7 +64,8 @@ class Workflow:
         self._platform = spec.get("platform_spec", {}).get("platforms", {}).get("kubernetes", {})
         self._parameters, self._now = parameters, 0
         self.phase, self.nodes, self.pods = "Pending", {}, {}
-        self._carried = {}
+        # By a task's key: what its launcher reports once it has succeeded.
+        self._carried, self.results = {}, {}
 
     def advance(self, outcomes, retried=True):
         """`outcomes` gives a pod's phase and message by its key or name. Any other succeeds.
@@ -158,6 +159,8 @@ class Workflow:
             if phase:
                 pod = f"{NAME}-{template}-{node['id'].rpartition('-')[2]}"
                 self.pods[pod] = Pod(key, attempt, node)
+            if phase in ("Succeeded", "Failed"):
+                node["outputs"] = {"exitCode": str(int(phase == "Failed"))}
             if outputs and phase == "Succeeded":
                 node["outputs"] = {"parameters": [{"name": n, "value": v} for n, v in outputs]}
             return phase
@@ -229,6 +232,8 @@ class Workflow:
         own = self._platform.get("deploymentSpec", {}).get("executors", {}).get(label, {})
         counts = [len(own.get("podMetadata", {}).get(key, {})) for key in ("annotations", "labels")]
         stem = "metadata-{}-{}-".format(*counts) * any(counts) + "retry-" * ("retryPolicy" in task)
+        defined = component.get("outputDefinitions", {}).get("parameters", {})
+        self.results[self._outcome(name, scope)[0]] = dict.fromkeys(defined, RESULT)
         is_cached, impl = self._outcome(name, scope)[1] == CACHED, f"{stem}system-container-impl"
 
         def run(node):

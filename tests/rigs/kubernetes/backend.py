@@ -1,5 +1,8 @@
 """Stands in for KFP's driver and launcher: each task is a pod, and a folder is the bucket."""
 
+import base64
+import copy
+import hashlib
 import itertools
 import json
 import os
@@ -8,11 +11,13 @@ import subprocess
 from pathlib import Path
 
 import trainpool
+from tests.rigs.kubernetes.manifests import ARGO
 from tests.rigs.processes import wait_for
-from tests.rigs.vertex_backend import supplied
-from trainpool.ir import files, mark
+from trainpool.ir import archives, files, mark
+from trainpool.ir.pipeline import Pipeline
 from trainpool.orchestrator import executor_io
 from trainpool.orchestrator.kfp_local import KfpLocal
+from trainpool.runtime.specs.task import FROM_TEXT
 from trainpool.runtime.step.install import split_prelude
 from trainpool.runtime.step.placeholders import Resolver, artifacts_in, local_path
 
@@ -32,7 +37,7 @@ class Backend:
     def __init__(self, node, folder):
         self.node, self.bucket = node, folder / "bucket"
         self.account, self.disk_size = "default-editor", "8G"
-        self.steps = {}
+        self.steps, self.workflow = {}, "none"
         # What the install gives each step: entries of `env`, a user, and certificate authorities.
         self.env, self.user, self.authorities = [], None, ""
         self.edit_pod = lambda pod, env: None
@@ -47,19 +52,33 @@ class Backend:
     def run_compiled(self, ir, **arguments):
         inputs = ir.spec["root"].get("inputDefinitions", {}).get("parameters", {})
         defaults = {name: d["defaultValue"] for name, d in inputs.items() if "defaultValue" in d}
-        engine = KfpLocal(ir, self._run_task)
+        engine = KfpLocal(_less_what_is_skipped(self.create_workflow(ir)), self._run_task)
         outputs = engine.run({**defaults, **arguments}, os.getcwd())
         assert outputs is not None, "\n".join(step.log for step in self.steps.values())
         return outputs
 
+    def create_workflow(self, ir):
+        """As KFP 2.17 does, with each container as a parameter, in the JSON that Go writes."""
+        escapes = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
+        texts = {json.dumps(task.container).translate(escapes) for task in ir.tasks}
+        parameters = [
+            {"name": f"implementations-{hashlib.sha256(text.encode()).hexdigest()}", "value": text}
+            for text in texts
+        ]
+        made = {"apiVersion": ARGO, "kind": "Workflow", "metadata": {"generateName": f"{ir.name}-"}}
+        made["spec"] = {"arguments": {"parameters": parameters}}
+        self.workflow = self.node.namespace.create("workflows", made, ARGO)["metadata"]["name"]
+        return ir
+
     def start(self, pipeline, block, name="train", **arguments):
+        """One task alone, with its archives already in the bucket."""
         ir = compiled(pipeline, block)
         (task,) = [task for task in ir.tasks if task.name == name]
-        for key, path in supplied(ir.spec, name).items():
-            _copy(path, self.bucket / key)
-            arguments[key] = executor_io.TypedArtifact(
-                str(self.bucket / key), {}, "system.Artifact"
-            )
+        self.bucket.mkdir(exist_ok=True)
+        for key in archives.asked_by(task.component):
+            text, path = archives.producers_in(ir)[key].text, self.bucket / f"trainpool-{key}"
+            path.write_bytes(base64.b85decode(text.translate(FROM_TEXT)))
+            arguments[path.name] = executor_io.TypedArtifact(str(path), {}, "system.Artifact")
         self.before_step(arguments)
         return Step(self, task, arguments)
 
@@ -95,7 +114,8 @@ class Step:
         given, own = task.container.get("resources", {}), task.kubernetes
         requests = {key.lower(): given.get(f"resource{key}Request") for key in ("Cpu", "Memory")}
         container = {"name": "main", "image": task.container["image"], "command": task.command}
-        container["env"] = [*task.container.get("env", []), *backend.env, own_name]
+        node_id = {"name": "ARGO_NODE_ID", "value": f"{backend.workflow}-{self.name[5:]}"}
+        container["env"] = [*task.container.get("env", []), *backend.env, own_name, node_id]
         container["resources"] = {"requests": {k: v for k, v in requests.items() if v}}
         container["securityContext"] = SECURITY
         user = {"runAsNonRoot": True, "runAsUser": backend.user} if backend.user else {}
@@ -190,6 +210,14 @@ class Step:
                 written.read_text().replace("minio://bucket", str(self._backend.bucket))
             )
         return executor_io.read_outputs(self.task, self._given)
+
+
+def _less_what_is_skipped(ir):
+    spec = copy.deepcopy(ir.spec)
+    tasks = spec["root"]["dag"]["tasks"]
+    for name in [n for n in tasks if tasks[n].get("triggerPolicy") == {"condition": "false"}]:
+        del tasks[name]
+    return Pipeline(spec, ir.platform)
 
 
 def _copy(source, destination):

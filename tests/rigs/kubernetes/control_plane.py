@@ -12,18 +12,14 @@ from pathlib import Path
 import requests
 import yaml
 
-from tests.rigs.processes import ROOT, require, rig_env, wait_for
+from tests.rigs.kubernetes import manifests
+from tests.rigs.kubernetes.manifests import ARGO, KUEUE, RBAC, TRAINER
+from tests.rigs.processes import require, rig_env, wait_for
 
 BIN = Path(os.environ.get("TRAINPOOL_TEST_KUBERNETES", Path(sys.prefix, "kubernetes", "bin")))
-CRDS = Path(os.environ.get("TRAINPOOL_TEST_CRDS", ROOT.parent / "shared" / "kubeflow-crds"))
 GATEWAY = "192.0.2.1"
-TRAINER = "trainer.kubeflow.org/v1alpha1"
-_RBAC = "rbac.authorization.k8s.io/v1"
+_GATHERED = ("trainjobs", "secrets", "workflows")
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-
-
-def documents(path):
-    return [found for found in yaml.load_all(Path(path).read_text(), yaml.CSafeLoader) if found]
 
 
 def _reserve():
@@ -41,7 +37,6 @@ class ControlPlane(contextlib.ExitStack):
             (BIN / "kube-apiserver").exists(),
             "Kubernetes: install micromamba, and run `make servers`",
         )
-        require(CRDS.is_dir(), "Kubeflow's manifests in $TRAINPOOL_TEST_CRDS: see CONTRIBUTING.md")
         self._folder, self._token, self.trainer = folder, secrets.token_hex(), None
         self.key, self.certificate = str(folder / "key"), str(folder / "certificate")
 
@@ -64,16 +59,14 @@ class ControlPlane(contextlib.ExitStack):
         self._start_api_server(client)
         wait_for(self._is_ready, lambda: (self._folder / "kube-apiserver.log").read_text()[-3000:])
         self.install_trainer("2.3.0")
-        self.call("POST", _CRD, documents(CRDS / "pytorchjobs-v1.9.4.yaml")[0])
-        wait_for(lambda: self.call("GET", "/apis/kubeflow.org/v1/pytorchjobs", check=False).ok)
-        roles = ["kubeflow-cluster-roles", "training-roles-v1.9.4", "trainer-v2.3.0/roles"]
-        for role in (role for name in roles for role in documents(CRDS / f"{name}.yaml")):
-            self.call("POST", f"/apis/{_RBAC}/{role['kind'].lower()}s", role)
+        self._define(manifests.pytorch_job_kind())
+        self._define(manifests.without_schema(ARGO, "Workflow"))
+        self._define(manifests.without_schema(KUEUE, "Workload"))
+        for role in manifests.cluster_roles():
+            self.call("POST", f"/apis/{RBAC}/{role['kind'].lower()}s", role)
         self._start_controller_manager()
-        aggregated = f"/apis/{_RBAC}/clusterroles/kubeflow-edit"
-        wait_for(
-            lambda: all(k in self.call("GET", aggregated).text for k in ("trainjobs", "secrets"))
-        )
+        aggregated = f"/apis/{RBAC}/clusterroles/kubeflow-edit"
+        wait_for(lambda: all(k in self.call("GET", aggregated).text for k in _GATHERED))
 
     def _start_api_server(self, etcd):
         (self._folder / "tokens").write_text(f"{self._token},admin,1,system:masters\n")
@@ -149,28 +142,34 @@ class ControlPlane(contextlib.ExitStack):
         if version == self.trainer:
             return
         path, jobs = f"{_CRD}/trainjobs.trainer.kubeflow.org", f"/apis/{TRAINER}"
+        kind = version and manifests.train_job_kind(version)
         if self.trainer:
             self.call("DELETE", path)
             for gone in (path, jobs):
                 wait_for(lambda gone=gone: self.call("GET", gone, check=False).status_code == 404)
-        if version:
-            self.call("POST", _CRD, documents(CRDS / f"trainer-v{version}" / "trainjobs.yaml")[0])
-            wait_for(lambda: self.call("GET", f"{jobs}/trainjobs", check=False).ok)
+        if kind:
+            self._define(kind)
         self.trainer = version
+
+    def _define(self, kind):
+        self.call("POST", _CRD, kind)
+        spec = kind["spec"]
+        path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+        wait_for(lambda: self.call("GET", path, check=False).ok)
 
     def new_namespace(self):
         return Namespace(self, f"test-{secrets.token_hex(4)}")
 
 
 class Namespace:
-    """With the two stock accounts, bound to their upstream roles."""
+    """With the two stock accounts and their roles."""
 
     def __init__(self, plane, name):
         self.plane, self.name = plane, name
         plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         for account in ("default", "pipeline-runner", "default-editor", "trainer"):
             self.create("serviceaccounts", {"metadata": {"name": account}})
-        self.create("roles", documents(CRDS / "pipeline-runner-role.yaml")[0], _RBAC)
+        self.create("roles", manifests.runner_role(), RBAC)
         self._bind("pipeline-runner", "Role", "pipeline-runner")
         self._bind("default-editor", "ClusterRole", "kubeflow-edit")
         for account in ("pipeline-runner", "default-editor"):
@@ -182,10 +181,10 @@ class Namespace:
             "roleRef": {"kind": kind, "name": role},
             "subjects": [{"kind": "ServiceAccount", "name": account}],
         }
-        self.create("rolebindings", binding, _RBAC)
+        self.create("rolebindings", binding, RBAC)
 
-    def await_right(self, account, group, resource):
-        wanted = {"namespace": self.name, "verb": "create", "group": group, "resource": resource}
+    def await_right(self, account, group, resource, verb="create"):
+        wanted = {"namespace": self.name, "verb": verb, "group": group, "resource": resource}
         user = f"system:serviceaccount:{self.name}:{account}"
         review = {"spec": {"user": user, "resourceAttributes": wanted}}
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"

@@ -1,6 +1,6 @@
 """Stand-ins for Kubeflow Trainer, which is not packaged, and for the older training operator."""
 
-from tests.rigs.kubernetes.control_plane import TRAINER
+from tests.rigs.kubernetes.manifests import TRAINER
 
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
@@ -20,7 +20,7 @@ def _service(namespace, metadata, selector):
     namespace.create("services", {"metadata": metadata, "spec": spec})
 
 
-def _pod_patch(spec):
+def pod_patch(spec):
     if "podSpecOverrides" in spec:
         return {"spec": {k: v for k, v in spec["podSpecOverrides"][0].items() if k != "targetJobs"}}
     if "podTemplateOverrides" in spec:
@@ -31,7 +31,7 @@ def _pod_patch(spec):
 
 def train_job(namespace, job):
     """It skips the JobSet, and makes the Job and Service that one would make."""
-    name, trainer, patch = job["metadata"]["name"], job["spec"]["trainer"], _pod_patch(job["spec"])
+    name, trainer, patch = job["metadata"]["name"], job["spec"]["trainer"], pod_patch(job["spec"])
     assert job["spec"]["runtimeRef"]["name"] == "torch-distributed"
     assert not any(entry["name"].startswith("PET_") for entry in trainer["env"])
     assert len(f"{name}-node-0-999-xxxxx") <= 63
@@ -66,6 +66,21 @@ def train_job(namespace, job):
     }
     namespace.create("jobs", made, "batch/v1")
     _service(namespace, _owned(name, job, TRAINER, "TrainJob"), selector)
+
+
+def refuses_change(namespace, created, job):
+    """JobSet's webhook, when Trainer updates the JobSet that it made of the suspended job."""
+    if job["kind"] != "TrainJob" or pod_patch(created["spec"]) == pod_patch(job["spec"]):
+        return False
+    name = job["metadata"]["name"]
+    message = (
+        'TrainJob resources reconciliation failed: admission webhook "vjobset.kb.io" denied the '
+        "request: spec.replicatedJobs: Invalid value: field is immutable"
+    )
+    event = {"type": "Warning", "reason": "TrainJobResourcesCreationFailed", "message": message}
+    event["involvedObject"] = {"kind": "TrainJob", "name": name, "namespace": namespace.name}
+    namespace.create("events", {"metadata": {"name": name}, **event})
+    return True
 
 
 def pytorch_job(namespace, job):

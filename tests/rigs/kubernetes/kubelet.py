@@ -20,7 +20,7 @@ import psutil
 
 from tests.rigs.kubernetes import servers
 from tests.rigs.kubernetes.control_plane import GATEWAY
-from tests.rigs.kubernetes.controllers import CONTROLLERS, SUSPENSIONS, is_suspended
+from tests.rigs.kubernetes.controllers import CONTROLLERS, SUSPENSIONS, is_suspended, refuses_change
 from tests.rigs.network import Network
 from tests.rigs.processes import OWNER
 
@@ -86,7 +86,8 @@ class Node(contextlib.ExitStack):
         super().__init__()
         self.namespace, self._folder, self._name = namespace, folder, namespace.name
         # By uid. They stay here after their deletion, for tests to look at.
-        self.pods, self.jobs = {}, {}
+        self.pods, self.jobs, self.as_created = {}, {}, {}
+        self.other_controllers = []
         self.image_env = {"TRAINPOOL_SKIP_INSTALL": "1", "OMP_NUM_THREADS": "1"}
         # What a test may set: whether controllers run, faults of the API, a status that keeps a
         # pod from starting, and a call before a pod's first start.
@@ -135,7 +136,8 @@ class Node(contextlib.ExitStack):
     def _run(self):
         try:
             while not self._stopped.wait(0.15):
-                self._control()
+                for control in (self._control, *self.other_controllers):
+                    control()
                 for described in self.namespace.list("pods"):
                     self._sync(described)
                 self._publish_names()
@@ -146,9 +148,11 @@ class Node(contextlib.ExitStack):
         for kind, make in CONTROLLERS.items() if self.controlling else ():
             for job in self.namespace.list(*kind):
                 uid, suspended = job["metadata"]["uid"], is_suspended(job)
+                created = self.as_created.setdefault(uid, job)
                 if uid not in self.jobs and not suspended:
                     self.jobs[uid] = job
-                    make(self.namespace, job)
+                    if not refuses_change(self.namespace, created, job):
+                        make(self.namespace, job)
                 changed = suspended != is_suspended(self.jobs.get(uid, job))
                 if changed and SUSPENSIONS[kind](self.namespace, job):
                     self.jobs[uid] = job
@@ -211,7 +215,9 @@ class Node(contextlib.ExitStack):
             **self.image_env,
         }
         for entry in container.get("env", []):
-            env[entry["name"]] = self._value(entry, described, env)
+            is_optional = any(each.get("optional") for each in entry.get("valueFrom", {}).values())
+            with contextlib.suppress(*(_Missing, KeyError) if is_optional else ()):
+                env[entry["name"]] = self._value(entry, described, env)
         command = [_expand(part, env) for part in container["command"] + container.get("args", [])]
         pod = Pod(described, self.network.add_host(private_files=True, mounts=mounts))
         self.before_start(pod, command, env)

@@ -19,8 +19,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_POST = do_DELETE = do_GET
 
-    def begin(self, status):
+    def begin(self, status, kind="text/plain"):
         self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.send_header("Transfer-Encoding", "chunked")
         self.send_header("Connection", "close")
         self.end_headers()

@@ -5,6 +5,7 @@ from tests.rigs.kubeflow_user import User
 from tests.rigs.kubernetes.backend import Backend
 from tests.rigs.kubernetes.control_plane import ControlPlane
 from tests.rigs.kubernetes.kubelet import Node
+from tests.rigs.kubernetes.kueue import Kueue
 from tests.rigs.network import require_namespaces
 
 
@@ -22,6 +23,12 @@ def kfp(plane, workplace):
     with Node(plane.new_namespace(), workplace / "node") as node:
         node.start()
         yield Backend(node, workplace)
+
+
+@pytest.fixture
+def kueue(kfp):
+    with Kueue(kfp.node) as made:
+        yield made.start()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.planning.test_capacity import counted
-from tests.rigs.kubernetes.control_plane import TRAINER
+from tests.rigs.kubernetes.kueue import FULL
 from tests.rigs.marks import repeats
 from tests.rigs.processes import wait_for
 from tests.targets.kubeflow.test_endings import (
@@ -148,34 +148,23 @@ def test_an_exceeded_quota_falls_back(kfp, pods):
     assert "exceeded quota: q" in step.log.partition("no room for the first choice")[2]
 
 
-def queue(kfp):
-    """As Kueue's webhook would, suspend the first TrainJob before anyone has looked at it."""
-
-    def hold(request):
-        if not held and kfp.node.namespace.list("trainjobs", TRAINER):
-            held.append(suspend(kfp, "trainjob", True))
-            kfp.node.controlling = True
-
-    held, kfp.node.fault, kfp.node.controlling = [], hold, False
-
-
 @pytest.mark.repeat
-def test_a_queue_that_does_not_admit_the_job_falls_back(kfp):
-    queue(kfp)
+def test_a_queue_that_does_not_admit_the_job_falls_back(kfp, kueue):
+    kueue.queues["a"] = FULL
     other = {"kubeflow": {"queue": None, "kind": "job"}}
     step = kfp.start(train, scarce("trainjob", other, kubeflow={"queue": "a"}), code="")
-    assert ranks(step) == ["0", "1"] and "first choice: its queue did not admit it" in step.log
+    assert ranks(step) == ["0", "1"] and "first choice: the job waits in its queue" in step.log
 
 
 @pytest.mark.repeat
-def test_a_job_that_is_admitted_late_has_all_of_join_timeout(kfp):
-    queue(kfp)
-    kfp.node.obstacle = lambda pod: is_training(pod) and UNSCHEDULABLE
-    settings = scarce("trainjob", {"replicas": 1}, kubeflow={"queue": "a"}, join_timeout=10)
+def test_a_job_that_is_admitted_late_has_all_of_join_timeout(kfp, kueue):
+    kueue.queues["a"] = FULL
+    other = {"kubeflow": {"queue": None, "kind": "job"}, "replicas": 1}
+    kfp.node.obstacle = lambda pod: "-node-" in pod["metadata"]["name"] and UNSCHEDULABLE
+    settings = scarce("trainjob", other, kubeflow={"queue": "a"}, join_timeout=10)
     step = kfp.start(train, settings, code="").says("waits in its queue")
     time.sleep(3)
-    admitted = time.monotonic()
-    suspend(kfp, "trainjob", False)
+    admitted, kueue.queues["a"] = time.monotonic(), None
     step.says("using fallback 1")
     assert time.monotonic() - admitted > 10
 

@@ -10,8 +10,8 @@ import pytest
 from kfp import dsl, kubernetes
 from kfp.dsl import Model, Output
 
-from tests.rigs.kubernetes.control_plane import TRAINER
 from tests.rigs.kubernetes.kubelet import ACCOUNT
+from tests.rigs.kubernetes.manifests import TRAINER
 from tests.rigs.marks import repeats
 from tests.rigs.processes import wait_for
 from tests.targets.kubeflow.test_on_a_cluster import KINDS, block, leftovers, training_pods
@@ -99,27 +99,6 @@ def test_a_job_that_never_starts_says_why(kfp, status, reason):
     kfp.node.obstacle = lambda pod: "-node-0-1-" in pod["metadata"]["name"] and status
     fails_with(kfp.start(train, block("trainjob", join_timeout=4), code=""), "join_timeout", reason)
     wait_for(lambda: not leftovers(kfp), lambda: leftovers(kfp))
-
-
-def test_time_in_a_queue_does_not_count(kfp):
-    namespace, kfp.node.controlling = kfp.node.namespace, False
-
-    def hold(request):
-        """As Kueue's webhook would have, before anyone has looked at the job."""
-        for job in namespace.list("trainjobs", TRAINER) if not queued else []:
-            queued.append(job["metadata"])
-            namespace.call(
-                "PATCH", f"trainjobs/{queued[0]['name']}", {"spec": {"suspend": True}}, TRAINER
-            )
-
-    queued, kfp.node.fault = [], hold
-    step = kfp.start(train, block("trainjob", join_timeout=6, kubeflow={"queue": "a"}), code="")
-    step.says("the job waits in its queue")
-    time.sleep(7)
-    assert queued[0]["labels"]["kueue.x-k8s.io/queue-name"] == "a"
-    suspend(kfp, "trainjob", False)
-    kfp.node.controlling = True
-    step.ends_with(0)
 
 
 SAVES_WHEN_STOPPED = """

@@ -21,7 +21,7 @@ TORCHS = "W0102 03:04:06.000001 7 torch/distributed/run.py:793] a warning"
 def followed(api, user, *downloads):
     """The pod gives each in turn, and its run ends with the last."""
     api.states, left = ["RUNNING"] * (len(downloads) - 1) + ["SUCCEEDED"], list(downloads)
-    api.log = lambda pod: left.pop(0)
+    api.has_launcher, api.log = False, lambda pod: left.pop(0)
     done = user("logs", user.submit(), "train", "-f")
     assert not left
     return [line.removeprefix("train | ") for line in done.lines], done.stderr
@@ -71,7 +71,7 @@ def test_following_loses_and_repeats_no_line(api, user, seed, is_ui):
         sizes[pod.attempt] += chance.choice([0, 1, 50, 333])
         return None if chance.random() < 0.2 else whole[pod.attempt][: sizes[pod.attempt]]
 
-    api.is_ui, api.log = is_ui, log
+    api.is_ui, api.has_launcher, api.log = is_ui, False, log
     api.states = [
         "PENDING",
         ("RUNNING", {"train": ("Pending", "")}),
@@ -89,25 +89,46 @@ def test_following_loses_and_repeats_no_line(api, user, seed, is_ui):
 
 
 def test_the_place_is_kept_when_the_archive_takes_over(api, user):
-    from_pod = BEFORE + 'a\n\nb\n{"loss":  1}\n'
-    from_archive = 'a\n\nb\n{"loss":1}\nc\n'
-    lines, said = followed(api, user, from_pod, "a\n", from_archive)
-    assert lines == ["a", "", "b", '{"loss":  1}', "c"] and "warning" not in said
+    from_archive = BEFORE + "b\na\n\nc\n"
+    lines, said = followed(api, user, BEFORE + "a\nb\n\n", BEFORE + "a\n", from_archive)
+    assert lines == ["a", "b", "", "c"] and "warning" not in said
 
 
 def test_a_rotation_repeats_nothing_and_is_told(api, user):
-    lines, said = followed(api, user, "a\nb\n", "", "c\n", "c\nd\n", "a\nb\nc\nd\ne\n")
+    downloads = BEFORE + "a\nb\n", "", "c\n", "c\nd\n", BEFORE + "a\nb\nc\nd\ne\n"
+    lines, said = followed(api, user, *downloads)
     assert lines == list("abcde") and said.count("Kubernetes has rotated its log") == 1
 
 
+def test_a_log_that_was_rotated_before_the_first_read_is_told(api, user):
+    api.states, api.has_launcher, api.log = ["RUNNING"], False, "line 95232\n"
+    done = user("logs", user.submit(), "train")
+    assert done.lines == ["train | line 95232"] and "its first lines are missing" in done.stderr
+
+
+def test_a_pod_that_argo_makes_again_is_no_rotation(api, user):
+    again = BEFORE.replace("03:04:05", "03:09:00")
+    lines, said = followed(api, user, BEFORE + "a\nb\n", again + "a\n", again + "a\nb\nc\n")
+    assert lines == list("ababc") and "started the step again" in said and "rotated" not in said
+
+
+@pytest.mark.parametrize("is_ui", [True, False], ids=["ui", "api"])
+def test_the_log_and_the_traceback_outlive_the_pod(api, user, is_ui):
+    api.is_ui, api.keeps_pods, api.states = is_ui, False, ["FAILED"]
+    api.log = "".join(f"line {n}\n" for n in range(30_000)) + "KeyError: 'shard 17'\n"
+    done = user("logs", user.submit(), "train")
+    assert len(done.lines) == 30_001 and "warning" not in done.stderr
+    assert "train: KeyError: 'shard 17'" in user("status", "last", code=1).stdout
+
+
 def test_a_long_log_is_fetched_less_often(api, user):
-    log = f"{'x' * 1023}\n" * 5 * 1024
+    log = BEFORE + f"{'x' * 1023}\n" * 5 * 1024
     lines, _ = followed(api, user, log, f"{log}end\n")
     assert len(lines) == 5 * 1024 + 1 and user.clock.monotonic() >= 5
 
 
 def test_logs_that_may_not_be_read_are_an_error(api, user):
-    api.refusals = {("GET", "/logs"): [403]}
+    api.refusals = {("GET", "/logs"): [403], ("GET", ":read"): [403]}
     said = user("logs", user.submit(), code=1).stderr
     assert "answered 403" in said and "Check kubeflow.namespace" in said
 

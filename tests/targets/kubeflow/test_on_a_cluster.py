@@ -15,7 +15,7 @@ from tests.rigs import digits, project
 from tests.rigs import s3 as s3_rig
 from tests.rigs.kubeflow_api import Pipelines
 from tests.rigs.kubernetes.backend import SECURITY
-from tests.rigs.kubernetes.control_plane import TRAINER
+from tests.rigs.kubernetes.manifests import TRAINER
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, ROOT, Started, wait_for
 from trainpool.ir.pipeline import Pipeline
@@ -147,7 +147,7 @@ def test_the_tasks_settings_reach_the_pods(kfp, kind):
     namespace.create("configmaps", {"metadata": {"name": "settings"}, "data": {"mode": "fast"}})
     volume = kfp.node.volume("made-at-run-time")
     (volume / "rows").write_text("shared")
-    given = {"https_proxy": "http://192.0.2.1:9", "NO_PROXY": ".svc", "ARGO_NODE_ID": "step"}
+    given = {"https_proxy": "http://192.0.2.1:9", "NO_PROXY": ".svc"}
     reference = {"secretKeyRef": {"name": "login", "key": "password"}}
     token = {"name": "MLFLOW_TRACKING_TOKEN", "valueFrom": reference}
     kfp.env = [*({"name": name, "value": value} for name, value in given.items()), token]

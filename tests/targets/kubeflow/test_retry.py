@@ -73,7 +73,7 @@ def test_an_unchanged_run_goes_on_in_place_and_keeps_its_failed_pods_log(api, us
 
 def test_nothing_is_retried_while_the_logs_cannot_be_saved(api, user, fail):
     run = fail()
-    api.refusals = {("GET", "/logs"): [403] * 9}
+    api.refusals = {("GET", ending): [403] * 9 for ending in ("/logs", ":read")}
     assert "nothing was retried" in user("retry", run, code=1).stderr
     api.refusals = {}
     Path(".trainpool/retried").touch()

@@ -93,9 +93,8 @@ def test_each_iteration_has_its_own_state_and_log(api, user, has_workflow, is_2_
     )
     if has_workflow:
         assert rows[0]["outputs"]["model"]["uri"].endswith("/train/0/model")
-    head, *lines = found["error"].split("\n  ")
-    assert head.startswith("train[1: epochs=7]: ") and f"in the pod {NAME}-" in head
-    assert lines == REPORT
+    *lines, last = found["error"].removeprefix("train[1: epochs=7]: ").split("\n  ")
+    assert lines == REPORT and last.startswith(f"That was in the pod {NAME}-")
     assert user("logs", "last", "train[0]").lines == [
         f"train[0: epochs=5] | [rank 0] attempt {attempt} of train[0]" for attempt in (0, 1)
     ]
@@ -109,8 +108,9 @@ def test_tasks_are_found_in_exit_handlers_conditions_and_sub_pipelines(api, user
     api.outcomes = {"train-2[0]": CACHED}
     done = user("logs", "last")
     assert sorted(done.lines) == [
+        "inner/train | train",
         "report | report",
-        *["train | train"] * 2,
+        "train | train",
         "train-2[1: epochs=2] | train-2[1]",
     ]
     assert done.stderr == "train-2[0: epochs=1]: its outputs and its log are an earlier run's\n"
@@ -156,7 +156,7 @@ def test_a_launcher_steps_own_log_gives_the_ranks_the_progress_and_the_cause(api
     step = kfp.start(endings.train, endings.block("job"), code=code)
     api.states, api.log = ["FAILED"], step.ends_with(1).log
     cause = user("status", user.submit(), "--json", code=1).json["error"].splitlines()
-    assert cause[1] == "  train failed on rank 0 (replica 0): KeyError: 'shard 17'"
+    assert cause[0] == "train failed on rank 0 (replica 0): KeyError: 'shard 17'"
     assert any("Traceback" in line for line in cause)
     shown = user("logs", "last", "train", "--rank", 0).stdout
     assert shown.count("[rank 0] training") == 1 and "[rank 1]" not in shown
@@ -164,9 +164,10 @@ def test_a_launcher_steps_own_log_gives_the_ranks_the_progress_and_the_cause(api
 
 
 def test_a_run_is_waited_for_even_if_its_logs_may_not_be_read(api, user):
-    api.states, api.refusals = ["RUNNING", "RUNNING", "FAILED"], {("GET", "/logs"): [403] * 9}
+    api.states = ["RUNNING", "RUNNING", "FAILED"]
+    api.refusals = {("GET", ending): [403] * 9 for ending in ("/logs", ":read")}
     said = user("submit", f"{SAMPLES}:simple", "--wait", code=1).stderr
-    assert "no progress is shown" in said and "train: Error (exit code 1), in the pod" in said
+    assert "no progress is shown" in said and "train: Error (exit code 1)\n  That was in" in said
     done = user("report", "last")
     assert "the report lacks the curves" in done.stderr and Path(done.stdout.strip()).exists()
 

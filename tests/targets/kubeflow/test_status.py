@@ -1,5 +1,7 @@
 """What `status` and `cancel` make of the nodes, states and refusals of KFP's server."""
 
+import re
+
 import pytest
 from kfp import dsl
 
@@ -60,31 +62,31 @@ def test_a_failure_has_its_cause_and_what_follows_is_skipped(api, run, is_newest
     api.outcomes = {"train[0]": ("Succeeded", "")}
     with pytest.raises(trainpool.RunFailed, match="shard 17") as failure:
         run.wait()
-    head, *lines = failure.value.result.error.split("\n  ")
-    assert head.startswith("train[1: epochs=2]: Error (exit code 1), in the pod pipeline-x7k2p-met")
+    *lines, last = failure.value.result.error.removeprefix("train[1: epochs=2]: ").split("\n  ")
     assert lines == REPORT
+    assert re.fullmatch(r"That was in the pod pipeline-x7k2p-met\S+: Error \(exit code 1\)", last)
     # The other iteration's report has run.
     assert states(run.status()) == ["failed", "succeeded", "failed", "succeeded"]
-    assert len(api.seen("GET", "/logs")) == 1
+    downloads = [call.path for call in api.seen("GET", ":read")]
+    assert len(downloads) == len(set(downloads))
 
 
 def test_causes_that_are_in_no_log(api, run):
     api.states, api.is_ui = ["FAILED"], False
     api.outcomes = {"train": ("Failed", "OOMKilled (exit code 137)")}
-    said = [line.partition(", in the pod ")[0] for line in run.status().error.splitlines()]
+    said = run.status().error.splitlines()[::2]
     assert said == [f"train[{n}: epochs={n + 1}]: OOMKilled (exit code 137)" for n in (0, 1)]
     api.outcomes = {"train-driver": ("Error", "exceeded quota")}
     assert states(run.status()) == ["failed", "succeeded", "failed", "skipped"]
-    assert "epochs=1]: exceeded quota, in the pod pipeline-x7k2p-system-container-driver-" in (
-        run.status().error
-    )
+    cause, place = run.status().error.splitlines()[:2]
+    assert cause.endswith("epochs=1]: exceeded quota") and "system-container-driver-" in place
     api.outcomes = {"root-driver": ("Error", "exceeded quota")}
     assert states(run.status()) == ["failed", "skipped", "skipped", "skipped"]
     assert run.status().error.startswith("root-driver: exceeded quota")
     api.outcomes = {"iteration-driver": ("Error", "exceeded quota")}
     assert run.status().error.startswith("for-loop-2-driver: exceeded quota")
     api.outcomes, api.has_v1 = {"train[0]": ("Succeeded", "")}, False
-    assert run.status().error.startswith("train[1: epochs=2]: it failed, in the pod pipeline-x7k2p")
+    assert run.status().error.startswith("train[1: epochs=2]: it failed\n  That was in the pod")
     assert states(run.status()) == ["failed", "succeeded", "failed", "succeeded"]
     api.outcomes = {"train-driver[0]": ("Error", "exceeded quota"), "train": ("Succeeded", "")}
     assert run.status().error == "train: it failed. Its log is on the run's page."

@@ -4,6 +4,7 @@ from kfp import compiler, dsl, kubernetes
 import trainpool
 from tests.rigs.vertex_backend import compile_to_ir, container_of, parse_job, payload_of, read_ir
 from tests.samples.pipelines import planned, simple, train, with_task
+from trainpool.targets.vertex import machines
 
 SELECT = {"enabled_for_node_names": "train"}
 NETWORK = "projects/1/global/networks/n"
@@ -59,7 +60,10 @@ def test_it_agrees_with_googles_wrapper_field_by_field(options):
         **shared,
         "vertex": options,
     }
-    ours, theirs = parse_job(payload_of(compile_to_ir(simple, block), "train")), parse_job(theirs)
+    own = compile_to_ir(simple, block)
+    for key in ("image", "command"):
+        assert container_of(own, "train")[key] == container_of(ir, "train")[key]
+    ours, theirs = parse_job(payload_of(own, "train")), parse_job(theirs)
 
     # The intended differences, which docs/vertex.md lists.
     assert ours.job_spec.scheduling.restart_job_on_worker_restart
@@ -92,6 +96,12 @@ def test_the_tasks_own_settings_carry_over():
     task = ir["root"]["dag"]["tasks"]["train"]
     assert task["retryPolicy"]["maxRetryCount"] == 2 and not task["cachingOptions"]
     assert "resources" not in container_of(ir, "train")
+
+
+@pytest.mark.parametrize(("memory", "spare_gib"), [("8Gi", 5), ("15Gi", 6), ("26Gi", 6)])
+def test_a_chosen_machine_has_memory_left_for_vertexs_agents(memory, spare_gib):
+    chosen = planned("vertex", replicas=2, **pool(memory=memory)).pools[0].machine_type
+    assert machines.machines()[chosen].gib >= int(memory[:-2]) + spare_gib
 
 
 def test_pools_may_differ():
@@ -137,6 +147,9 @@ def pool(**hardware):
         (pool(machine_type="n1-standrd-4"), "Did you mean n1-standard-4?"),
         (pool(**{**L4, "accelerator_count": 3}), "g2-standard-24 has 2 NVIDIA_L4 GPUs, not 3"),
         (pool(**{**L4, "machine_type": "n1-standard-8"}), "n1-standard-8 takes .*T4"),
+        (pool(machine_type="ct5lp-hightpu-4t"), "is a TPU machine"),
+        (pool(machine_type="cloud-tpu"), "is a TPU machine"),
+        ({"secret_env": {"A": "token"}}, "Custom Code Service Agent, cannot read Secret"),
         (pool(accelerator_count=1), "a count needs a type"),
         (pool(accelerator_type="t4"), "a type needs a count"),
         (
@@ -192,6 +205,7 @@ def test_an_error_gives_the_file_and_the_line(workplace):
             pool(machine_type="a9-highgpu-8g", accelerator_type="NVIDIA_R900", accelerator_count=8),
             "NVIDIA_R900 is not in the table",
         ),
+        (pool(machine_type="n1-standard-4", memory="14Gi"), "agents may leave only 9 GiB"),
         ({"vertex": {"strategy": "spot"}}, "without checkpoint_dir"),
     ],
 )

@@ -81,6 +81,7 @@ def test_each_choice_is_tried_in_turn_and_the_run_says_which_it_got(cloud, user,
     assert choices(cloud) == [("STANDARD", 2), ("FLEX_START", 2), ("STANDARD", 3)]
     first, _, last = requests(cloud)
     assert executor(last, "load") == executor(first, "load")
+    assert "deploymentConfig" not in last["pipelineSpec"]
     assert {**last, "pipelineSpec": None} == {**first, "pipelineSpec": None}
     assert "cannot resume" not in done.stderr and "will run again" not in done.stderr
     ids = [name.rpartition("/")[2] for name in cloud.jobs]
@@ -195,3 +196,5 @@ def test_behind_a_launcher_the_cause_is_that_of_its_job(cloud, submit, job_said,
 
     submit(course, executor="containerDetail", code=2 - runs)
     assert len(cloud.jobs) == runs
+    searches = [json.loads(call.body)["filter"] for call in cloud.seen("POST", "/entries:list")]
+    assert searches and all("imestamp>=" in search for search in searches)

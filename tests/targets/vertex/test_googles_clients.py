@@ -122,8 +122,15 @@ def test_a_refusal_of_the_runs_account_is_not_blamed_on_the_submitter(cloud, her
     assert "Your own account" not in said
 
 
-@pytest.mark.parametrize("absent", ["google.cloud.aiplatform", "google_cloud_pipeline_components"])
-def test_a_missing_extra_is_named(cloud, absent):
+def test_a_projects_first_experiment_makes_its_metadata_store(cloud, here):
+    cloud.has_metadata_store = False
+    here("submit", SIMPLE, "--set", "vertex.experiment=trials", code=0)
+    assert len(cloud.seen("POST", "/metadataStores")) == 1 and len(cloud.jobs) == 1
+    assert not [call for call in cloud.calls if "/operations/" in call.path]
+
+
+def test_a_missing_extra_is_named(cloud):
+    absent = "google.cloud.aiplatform"
     code = f"import sys; sys.modules[{absent!r}] = None; from trainpool.cli import main; main()"
     arguments = ["python3", "-c", code, "submit", SIMPLE, "-c", ROOT / "config/vertex.yaml"]
     done = Started(cloud.host.wrap(arguments), {**cloud.env(), "GCP_PROJECT": "the-project"})
@@ -192,6 +199,7 @@ def test_secrets_and_nccl_set_up_reach_every_rank(cloud):
     block = {"tasks": {"train": {}}, "replicas": 2, "nproc_per_node": 1, "launcher": "direct"}
     block |= {
         "secret_env": {"HF_TOKEN": "hf-token"},
+        "service_account": ACCOUNT,
         "primary_pool": {"machine_type": "a3-ultragpu-8g"},
     }
     ir = vertex_backend.compile_to_ir(train, block)

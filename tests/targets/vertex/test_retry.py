@@ -86,8 +86,7 @@ def test_a_run_from_elsewhere_is_retried_as_it_is_with_the_account_that_is_given
     run.ends("CANCELLED")
     said = user("retry", "run-1", "--set", f"vertex.service_account={ACCOUNT}").stderr
     assert f"vertex.service_account is {ACCOUNT} now. In the earlier run it was not set." in said
-    same = {
-        key: run.job[key] for key in ("displayName", "pipelineSpec", "runtimeConfig", "network")
-    }
+    same = {key: run.job[key] for key in ("displayName", "runtimeConfig", "network")}
+    same["pipelineSpec"] = spec_of(simple)
     assert requests(cloud) == [{**same, "serviceAccount": ACCOUNT, "labels": {"a": "b"}}]
     assert "--pipeline FILE" in user("retry", "run-1", *overrides(replicas=4), code=2).stderr

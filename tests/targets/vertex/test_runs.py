@@ -122,6 +122,8 @@ def test_waiting_shows_progress_and_then_the_first_failure(cloud, user):
 def test_waiting_and_the_report_say_where_the_time_went(cloud, user):
     def script(run):
         task = run.task("train", epochs=1)
+        # The runtime writes one as training starts, so the last is known to be on its way.
+        task.prints(usage_line(task.detail["startTime"], 100, 20, 30, 0, 0, is_last=False))
 
         def succeed():
             line = usage_line(task.detail["startTime"], 100, 20, 30, 200, 40, slowest_rank=3)

@@ -149,7 +149,9 @@ class Monitor:
             more = [self._fault] if self._fault and "replica was lost" in verdict.report else []
             obstacles = [] if self._fault else self._obstacles()
             more += [f"Still waiting: {each.text}" for each in obstacles[:3]]
-            if "(join_timeout)" in verdict.report.partition("\n")[0]:
+            head = verdict.report.partition("\n")[0]
+            is_absence = "(join_timeout)" in head or "was lost" in head or "SIGTERM on" in head
+            if is_absence and "(join_timeout)" in verdict.report:
                 self._note_remedy(self._obstacles())
             if reports.ran_before_s and "(timeout)" in verdict.report:
                 more.append(f"That is after {reports.ran_before_s} s before it was preempted.")
@@ -164,7 +166,7 @@ class Monitor:
 
     def _note_remedy(self, obstacles: list[Obstacle]) -> None:
         """After a wait that has failed: would a fallback help, or another kind of job?"""
-        first = {each.nature: each.text for each in reversed(obstacles)}
+        first = {each.nature: each.text.partition("\n")[0] for each in reversed(obstacles)}
         if "mistake" in first:
             return
         # The operator's init container gives up on a primary that has found no room.

@@ -19,10 +19,14 @@ from ..specs.task import HIDDEN, PROJECT, TaskSpec
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
 from ..system import claims
-from ..system.logs import say
+from ..system.logs import say, write
 from . import checkpoint_dir, install
 from .placeholders import Resolver, artifacts_in, local_path
 from .project import Project, not_travelled
+
+# KFP's launcher logs a task's outputs, but not those that the task writes to files of their own.
+OUTPUT_FILE = "[trainpool] output "
+_LONGEST_LOGGED = 1 << 14
 
 
 def parse_executor_input(text: str, spec: TaskSpec) -> dict[str, Any]:
@@ -121,6 +125,9 @@ class Step:
             if os.path.exists(staged):
                 os.makedirs(os.path.dirname(real), exist_ok=True)
                 shutil.copyfile(staged, real)
+        if self._to_publish and "KFP_POD_NAME" in os.environ:
+            for name, parameter in self.executor_input["outputs"].get("parameters", {}).items():
+                _log_output(name, local_path(parameter["outputFile"]))
 
     def clean_up(self) -> None:
         for path in list(self._temporary):
@@ -159,6 +166,12 @@ def secrets_from_environment(references: Collection[str]) -> dict[str, str]:
             f"set. Run: export {missing[0]}=..."
         )
     return {name: os.environ[name] for name in references}
+
+
+def _log_output(name: str, path: str) -> None:
+    with contextlib.suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
+        if len(text := file.read(_LONGEST_LOGGED)) < _LONGEST_LOGGED:
+            write(2, f"{OUTPUT_FILE}{json.dumps({name: text})}\n".encode())
 
 
 def _remove(path: str) -> None:

@@ -1,5 +1,7 @@
 """Kubeflow Pipelines: a job is a training job, made and followed by a light launcher step."""
 
+from collections.abc import Container
+
 from trainpool.config.schema import KubeflowRuns
 from trainpool.config.settings import needed
 from trainpool.ir.archives import Carrier, Reader
@@ -11,7 +13,7 @@ from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
 from trainpool.targets.execution import Execution
-from trainpool.targets.kubeflow import checks, hardware, pod, rehearsal, steps, workflow
+from trainpool.targets.kubeflow import checks, expansion, hardware, pod, rehearsal, steps, workflow
 
 
 class Kubeflow(Target):
@@ -57,6 +59,9 @@ class Kubeflow(Target):
 
     def mounts(self, pipeline: Pipeline) -> list[str]:
         return [path for task in pipeline.tasks for path in pod.shared_paths(task)]
+
+    def alters(self, text: str, variables: Container[str]) -> str | None:
+        return expansion.alteration(text, variables)
 
     def replicas(self, execution: Execution, address: str) -> list[Command]:
         return rehearsal.replicas(execution, super().replicas(execution, address)[0], address)

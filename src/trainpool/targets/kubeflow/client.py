@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kfp_server_api import ApiException
-
 from trainpool.config.schema import KubeflowRuns
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import RunStatus, RunSummary, State
 from trainpool.targets.client import LogReader, Schedules
 from trainpool.targets.kubeflow import retry, submitting
-from trainpool.targets.kubeflow.connection import Connection, checked_id
+from trainpool.targets.kubeflow.connection import ApiException, Connection, checked_id
 from trainpool.targets.kubeflow.logs import KubeflowLogs
 from trainpool.targets.kubeflow.pod_logs import PodLogs
 from trainpool.targets.kubeflow.records import Records
+from trainpool.targets.kubeflow.results import Results
 from trainpool.targets.kubeflow.schedules import KubeflowSchedules
 from trainpool.targets.kubeflow.status import status_of
 
@@ -23,6 +22,7 @@ class KubeflowPipelines:
         self._kfp = Connection(settings, place)
         self._records = Records(self._kfp)
         self._logs: dict[str, PodLogs] = {}
+        self._results: dict[str, Results] = {}
 
     def check(self, pipeline: Pipeline) -> None:
         with self._kfp.session():
@@ -38,8 +38,10 @@ class KubeflowPipelines:
     def url(self, run_id: str) -> str:
         return f"{self._kfp.host or '/pipeline'}/#/runs/details/{checked_id(run_id, 'run', 'runs')}"
 
-    def status(self, run_id: str) -> RunStatus:
-        return status_of(self._records.record(run_id), self.url(run_id), self._logs_of(run_id))
+    def status(self, run_id: str, results: bool = True) -> RunStatus:
+        found = self._results.setdefault(run_id, Results(self._records, self._logs_of))
+        record, logs = self._records.record(run_id), self._logs_of(run_id)
+        return status_of(record, self.url(run_id), logs, found if results else None)
 
     def log_reader(self, run_id: str) -> LogReader:
         return KubeflowLogs(self._logs_of(run_id), self.url(run_id))

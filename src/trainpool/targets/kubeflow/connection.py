@@ -14,14 +14,19 @@ from typing import Any, TypeVar
 import kfp
 import urllib3
 from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentials as FromFile
-from kfp_server_api import ApiException
 
 from trainpool.config.schema import KubeflowRuns
-from trainpool.errors import InputError, TrainpoolError
+from trainpool.errors import InputError, TrainpoolError, UnknownAnswer
 from trainpool.ir.pipeline import Json
+
+try:
+    from kfp.server_api import ApiException as ApiException
+except ImportError:
+    from kfp_server_api import ApiException as ApiException
 
 T = TypeVar("T")
 FAILURES = (ApiException, urllib3.exceptions.HTTPError)
+WITHHELD = (403, 404, 405, 501)
 # Each row holds a whole pipeline.
 _PAGE = 25
 _PATIENCE_S = 60.0
@@ -93,6 +98,23 @@ class Connection:
             auth_settings=["Bearer"],
             _preload_content=False,
         )
+
+    def json_unless_withheld(self, route: str, query: Json | None = None) -> Json | None:
+        """None where the server lacks the route, or keeps it closed."""
+        with self.session():
+            try:
+                data = self.patiently(lambda: self.get(route, query).data)
+            except ApiException as error:
+                if error.status not in WITHHELD:
+                    raise
+                return None
+        # The UI's server has its own page for any route.
+        if data.lstrip()[:1] == b"<":
+            return None
+        with contextlib.suppress(ValueError):
+            if isinstance(answer := json.loads(data), dict):
+                return answer
+        raise UnknownAnswer(f"{self.name} answers {route} with {data[:60]!r}")
 
     def listed(self, rows: str, **query: Any) -> Iterator[Any]:
         """The profile's "runs" or "recurring_runs", each page fetched when it is needed."""
@@ -217,7 +239,8 @@ class Connection:
             said = json.loads(said)["message"]
         remedy = {
             401: "Set kubeflow.token_env, cookie_env or token_file, or renew what it holds.",
-            403: "Check kubeflow.namespace, and that you are logged in as one of its members.",
+            403: "Check kubeflow.namespace, and that you are logged in as one of its members. Logs "
+            "need the verb readLog, and a service_account must be one that you may use.",
             404: "Check the id, and that kubeflow.host ends in /pipeline behind a gateway.",
         }.get(status, "")
         said = "" if "<html" in said.lower() else " ".join(said.split())[:400]

@@ -12,6 +12,7 @@ from typing import Any
 
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.results import FINAL_STATES, State, TaskExecution
+from trainpool.targets.kubeflow.nodes import Node
 from trainpool.targets.kubeflow.records import STATES, Record, time_of
 
 
@@ -24,7 +25,7 @@ class _Place:
 
 
 def executions_of(record: Record) -> Iterator[TaskExecution]:
-    rows = (record.run.run_details and record.run.run_details.task_details) or []
+    rows = record.details
     if not (rows and record.pipeline):
         return
     names, tree = {t.name for t in record.pipeline.tasks if not t.is_dag}, _Tree(rows)
@@ -44,9 +45,26 @@ def executions_of(record: Record) -> Iterator[TaskExecution]:
             yield replace(base, error=error)
 
 
+def pods_lost(record: Record, node: Node) -> list[str | None]:
+    """When the node's pod was made again. Argo keeps one node, and only KFP's history shows it."""
+    own = node.fields.get("displayName"), node.time("startedAt"), node.time("finishedAt")
+    rows = [
+        row
+        for row in record.details
+        if row.display_name == own[0]
+        and (time_of(row.start_time), time_of(row.end_time)) == own[1:]
+    ]
+    history = (rows[0].state_history or []) if len(rows) == 1 else []
+    return [
+        time_of(new.update_time)
+        for old, new in itertools.pairwise(history)
+        if (old.state, new.state) == ("RUNNING", "PENDING")
+    ]
+
+
 def _state(row: Any, record: Record) -> State:
     # KFP has no state for a node that Argo left out after a failure.
-    state = STATES.get(row.state, "skipped")
+    state = STATES[row.state] if row.state else "skipped"
     if state == "failed" and record.was_terminated:
         return "cancelled"
     if state in ("pending", "running") and record.state in FINAL_STATES:
@@ -60,7 +78,7 @@ def _attempts(base: TaskExecution, place: _Place, pods: list[str]) -> Iterator[T
         yield replace(base, cached=base.state == "succeeded")
     for pod in pods:
         state = base.state if pod == pods[-1] else "failed"
-        error = f"it failed, in the pod {pod}" if state == "failed" else None
+        error = "it failed" if state == "failed" else None
         yield replace(base, id=pod, state=state, error=error)
 
 

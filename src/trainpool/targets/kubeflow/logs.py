@@ -1,24 +1,21 @@
 """Follow a run's logs. KFP gives only whole ones, so each read skips what was shown before."""
 
 import logging
-import re
 import time
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import IO
 
-from trainpool.errors import listing
+from trainpool.errors import UnknownAnswer, listing
 from trainpool.results import FINAL_STATES, TaskExecution
-from trainpool.targets.kubeflow.pod_logs import Noise, NoLog, PodLogs
+from trainpool.targets.kubeflow.pod_logs import LAUNCHERS, Noise, NoLog, NoRoute, PodLogs
 
 _LOG = logging.getLogger("trainpool")
 _POLL_S, _SLOWEST_POLL_S = 2.0, 60.0
 _BYTES_PER_S = 1 << 20
 _BLOCK = 1 << 20
 _LANDMARKS = 16
-# The API's archive drops empty lines, and rewrites JSON and lines that start with a time.
-_UNSTABLE = re.compile(r"\s*(\{|$)|\d{4}-\d\d-\d\dT")
 
 
 class KubeflowLogs:
@@ -33,6 +30,7 @@ class KubeflowLogs:
     ) -> Iterator[tuple[TaskExecution, str]]:
         missing: dict[str, str] = {}
         downloaded, took_s = 0, 0.0
+        followed = {key for key, cursor in self._cursors.items() if cursor.offset} | self._done
         for execution in filter(self._has_more, executions):
             if not execution.id:
                 missing[execution.label] = f"KFP does not name its pod. See {self._url}"
@@ -40,12 +38,19 @@ class KubeflowLogs:
             cursor = self._cursors.setdefault(execution.id, _Cursor(execution.label))
             has_ended, start = execution.state in FINAL_STATES, time.monotonic()
             try:
-                with self._logs.whole(execution.id) as file:
+                with self._logs.whole(execution.id, has_ended, bool(cursor.offset)) as file:
                     took_s += time.monotonic() - start
                     for line in cursor.new_lines(file, is_last or has_ended):
                         yield execution, line
+            except NoRoute as error:
+                raise UnknownAnswer(
+                    f"the log of {execution.label} cannot be read: {error}"
+                ) from None
             except NoLog as error:
-                missing[execution.label] = str(error)
+                # A lost pod's log may have been followed under the id that the next pod has now.
+                pod_id, is_lost, _ = execution.id.partition("~")
+                if execution.started and not (is_lost and pod_id in followed):
+                    missing[execution.label] = str(error)
                 continue
             if has_ended:
                 self._done.add(execution.id)
@@ -76,25 +81,32 @@ class _Cursor:
     """A place in one log.
 
     Mostly a download starts with the one before. It does not once Kubernetes has rotated the log,
-    or when the archive takes over. Then the place is found again by the last lines shown.
+    when the archive takes over, or when the pod is a new one. Then the place is found again by
+    the last lines shown.
     """
 
     def __init__(self, label: str) -> None:
         self._label, self._noise = label, Noise()
         self.offset, self._checksum = 0, 0
-        # Of the stable lines that were shown: how many, the first's hash, and the last ones'.
+        # The launcher's first line, which has the time.
+        self._opening: str | None = None
+        # Of the lines that were shown: how many, and the hashes of the last ones.
         self._count = 0
-        self._first: int | None = None
         self._landmarks: deque[int] = deque(maxlen=_LANDMARKS)
-        self._unstable_since = 0
 
     def new_lines(self, file: IO[bytes], is_whole: bool) -> Iterator[str]:
         """A last line with no end waits for it, unless the log `is_whole`."""
+        opening = _opening(file, is_whole)
+        if opening is None:
+            return
+        if not self.offset and not opening:
+            self._warn_of_rotation("its first lines are")
         if _checksum(file, self.offset) != self._checksum:
-            offset = self._find_place(file)
+            offset = self._find_place(file, opening)
             if offset is None:
                 return
             self.offset, self._checksum, self._noise = offset, _checksum(file, offset) or 0, Noise()
+        self._opening = opening or self._opening
         file.seek(self.offset)
         while data := file.readline(_BLOCK):
             if not (data.endswith(b"\n") or is_whole or len(data) == _BLOCK):
@@ -102,56 +114,55 @@ class _Cursor:
             self.offset += len(data)
             self._checksum = zlib.crc32(data, self._checksum)
             if not self._noise.has(line := _text(data)):
-                self._remember(line)
+                self._count += 1
+                self._landmarks.append(hash(line))
                 yield line
 
-    def _remember(self, line: str) -> None:
-        if _UNSTABLE.match(line):
-            self._unstable_since += 1
-            return
-        self._count, self._unstable_since = self._count + 1, 0
-        self._landmarks.append(hash(line.rstrip()))
-        if self._first is None:
-            self._first = self._landmarks[-1]
-
-    def _find_place(self, file: IO[bytes]) -> int | None:
+    def _find_place(self, file: IO[bytes], opening: str) -> int | None:
         """None where the file has nothing to go on with."""
+        if opening and self._opening not in (None, opening):
+            _LOG.warning("%s: its pod was lost, and Argo has started the step again.", self._label)
+            self._count, self._landmarks = 0, deque(maxlen=_LANDMARKS)
         recent: deque[int] = deque(maxlen=len(self._landmarks) or 1)
-        found, first, count = None if self._count else 0, None, 0
-        for line, end in _own_lines(file, 0) if self._count else ():
-            if _UNSTABLE.match(line):
-                continue
-            count += 1
-            recent.append(hash(line.rstrip()))
-            first = recent[-1] if first is None else first
+        found = None if self._count else 0
+        for count, (line, end) in enumerate(_own_lines(file) if self._count else (), 1):
+            recent.append(hash(line))
             if recent == self._landmarks:
                 found = end
                 # Lines may repeat, so go on to where these should be.
                 if count >= self._count:
                     break
-        if found is not None:
-            return self._past_unstable(file, found)
-        if first is None or (first == self._first and count < self._count):
-            return None
-        _LOG.warning(
-            "%s: Kubernetes has rotated its log, and lines since the last read may be missing.",
-            self._label,
-        )
+            # The archive may order the lines of two streams in another way.
+            elif opening and count == self._count and found is None:
+                found = end
+        if found is not None or opening:
+            return found
+        self._warn_of_rotation("lines since the last read may be")
         return 0
 
-    def _past_unstable(self, file: IO[bytes], offset: int) -> int:
-        lines = _own_lines(file, offset)
-        for _, (line, end) in zip(range(self._unstable_since), lines, strict=False):
-            if not _UNSTABLE.match(line):
-                break
-            offset = end
-        return offset
+    def _warn_of_rotation(self, what: str) -> None:
+        _LOG.warning(
+            "%s: Kubernetes has rotated its log, so %s missing. Where the install archives logs, "
+            "`trainpool logs` has them all once the step has ended.",
+            self._label,
+            what,
+        )
 
 
-def _own_lines(file: IO[bytes], offset: int) -> Iterator[tuple[str, int]]:
+def _opening(file: IO[bytes], is_whole: bool) -> str | None:
+    """KFP's launcher writes first. Empty where its line is gone, and None before there is one."""
+    file.seek(0)
+    while data := file.readline(_BLOCK):
+        if not (data.endswith(b"\n") or is_whole or len(data) == _BLOCK):
+            break
+        if not data.startswith(b"time="):
+            return _text(data) if LAUNCHERS.match(_text(data)) else ""
+    return None
+
+
+def _own_lines(file: IO[bytes]) -> Iterator[tuple[str, int]]:
     """Each with the offset of its end."""
-    file.seek(offset)
-    noise = Noise()
+    offset, noise = file.seek(0), Noise()
     while data := file.readline(_BLOCK):
         offset += len(data)
         if not noise.has(line := _text(data)):

@@ -20,6 +20,7 @@ Place = tuple[tuple[str, ...], tuple[int, ...]]
 _PART = re.compile(r"([^(]*)(?:\((\d+):[^)]*\))?.*", re.DOTALL)
 _BAD = ("failed", "cancelled")
 _PHASES: dict[str, State] = {
+    **dict.fromkeys(("", "Pending"), "pending"),
     "Running": "running",
     "Succeeded": "succeeded",
     **dict.fromkeys(("Failed", "Error"), "failed"),
@@ -45,10 +46,16 @@ class Node:
 
     @property
     def state(self) -> State:
-        state = _PHASES.get(self.fields.get("phase", ""), "pending")
+        state = _PHASES[self.fields.get("phase", "")]
         # A termination's signals give 137 or 143.
         by_itself = re.search(r"OOMKilled|exit code (?!137|143)", self.message)
         return "cancelled" if state == "failed" and self.was_terminated and not by_itself else state
+
+    @property
+    def has_started(self) -> bool:
+        """Not where its pod still waits, or waited until the run was stopped."""
+        has_waited = self.state == "cancelled" and "outputs" not in self.fields
+        return self.state != "pending" and not has_waited
 
     @property
     def is_pod(self) -> bool:
@@ -61,8 +68,7 @@ class Node:
         return is_named and self.fields.get("templateName", "").endswith("-driver")
 
     def time(self, key: str) -> str | None:
-        text = self.fields.get(key)
-        return timestamp(datetime.fromisoformat(text.replace("Z", "+00:00"))) if text else None
+        return time_in(self.fields, key)
 
     def output(self, name: str) -> str:
         given = (self.fields.get("outputs") or {}).get("parameters", [])
@@ -108,6 +114,17 @@ class Step:
             words = [*main.get("command", []), *main.get("args", [])]
             return dict(json.loads(words[words.index("--executor_input") + 1]))
         return {}
+
+
+def time_in(fields: Json, key: str) -> str | None:
+    # Python 3.10 reads neither a Z nor nine decimals.
+    text = re.sub(r"(\.\d+)?Z", "+00:00", fields.get(key) or "")
+    return timestamp(datetime.fromisoformat(text)) if text else None
+
+
+def lost_id(pod_id: str, number: int) -> str:
+    """For a pod whose name, and with that its log, has gone to the next one."""
+    return f"{pod_id}~{number}"
 
 
 def nodes_of(workflow: Json, was_terminated: bool) -> list[Node]:

@@ -1,31 +1,32 @@
-"""Fetch what KFP keeps about runs: their states, their pipelines and their Workflows.
+"""Fetch what KFP keeps about runs: their states, their pipelines, and their Workflows or tasks.
 
-An install may withhold the last two, and a run is then shown without.
+Which of the last three a server gives depends on its version and on the install.
 """
 
 import base64
-import contextlib
 import gzip
 import json
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
+from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json, Pipeline
 from trainpool.planning.decision import without_credentials
 from trainpool.results import FINAL_STATES, RunSummary, State, timestamp
-from trainpool.targets.kubeflow.connection import FAILURES, Connection, is_outage, where
+from trainpool.targets.kubeflow.connection import Connection, where
 
-STATES: dict[str, State] = {
-    "PENDING": "pending",
+STATES: dict[str | None, State] = {
+    **dict.fromkeys((None, "RUNTIME_STATE_UNSPECIFIED", "PENDING"), "pending"),
     **dict.fromkeys(("RUNNING", "CANCELING", "PAUSED"), "running"),
     "SUCCEEDED": "succeeded",
     "FAILED": "failed",
     "CANCELED": "cancelled",
     "SKIPPED": "skipped",
 }
-# Not "pending", which is also every state that this release does not know.
+# Not "pending", which a run also is before it has any state.
 _FILTERS: dict[State | None, list[str]] = {
     "running": ["RUNNING", "CANCELING", "PAUSED"],
     "succeeded": ["SUCCEEDED"],
@@ -40,24 +41,34 @@ class Record:
     run: Any
     pipeline: Pipeline | None
     # Argo's, and empty where the server does not give it.
-    workflow: Json
+    workflow: Json = field(default_factory=dict)
+    # The rows of the tasks API, on a server that has one.
+    tasks: list[Json] | None = None
+
+    @property
+    def details(self) -> list[Any]:
+        """Up to KFP 2.18, a row for each of Argo's nodes."""
+        details = getattr(self.run, "run_details", None)
+        return (details and details.task_details) or []
 
     @property
     def was_terminated(self) -> bool:
         """KFP terminates a run by setting its deadline, and Argo then ends it as failed."""
         run = self.run
-        if run.state == "CANCELED":
+        if run.state in ("CANCELING", "CANCELED"):
             return True
         if self.workflow:
             return bool(self.workflow["spec"].get("activeDeadlineSeconds") == 0)
         # The history has this state only if the run was looked at while it was stopping.
-        return "CANCELING" in [run.state, *(past.state for past in (run.state_history or [])[-2:])]
+        return "CANCELING" in [past.state for past in (run.state_history or [])[-2:]]
 
     @property
     def state(self) -> State:
         if self.run.state in ("FAILED", "SKIPPED"):
             return "cancelled" if self.was_terminated else "failed"
-        return STATES.get(self.run.state, "pending")
+        if self.run.state not in STATES:
+            raise UnknownAnswer(f"KFP gives run {self.run.run_id} the state {self.run.state}")
+        return STATES[self.run.state]
 
     @property
     def parameters(self) -> Json:
@@ -91,14 +102,20 @@ class Records:
     def record(self, run_id: str) -> Record:
         # The state comes first, so that a run that has ended never has an older Workflow.
         run = self.run(run_id)
-        return Record(run, self.pipeline(run), self.workflow(run_id))
+        found = Record(run, self.pipeline(run), self._workflow(run_id))
+        return found if found.details else replace(found, tasks=self._tasks(run_id))
 
-    def runs(self, state: State | None) -> Iterator[RunSummary]:
+    def listed(self, state: State | None) -> Iterator[Record]:
+        """Newest first, with neither Workflows nor tasks."""
         wanted = where(state=_FILTERS.get(state))
         for run in self._kfp.listed("runs", sort_by="created_at desc", filter=wanted):
-            # Only its Workflow tells a run that failed from one that was cancelled.
-            workflow = self.workflow(run.run_id) if run.state in ("FAILED", "SKIPPED") else {}
-            yield Record(run, self.pipeline(run), workflow).summary()
+            yield Record(run, self.pipeline(run))
+
+    def runs(self, state: State | None) -> Iterator[RunSummary]:
+        for found in self.listed(state):
+            # It may have been cancelled, with only its Workflow to tell.
+            workflow = self._workflow(found.run.run_id) if found.state == "failed" else {}
+            yield replace(found, workflow=workflow).summary()
 
     def pipeline(self, holder: Any) -> Pipeline | None:
         """That of a run or a schedule."""
@@ -108,36 +125,40 @@ class Records:
         spec = both.get("pipeline_spec", both)
         return Pipeline(spec, both.get("platform_spec")) if "dag" in spec.get("root", {}) else None
 
-    def workflow(self, run_id: str) -> Json:
-        kfp = self._kfp
-        with kfp.session(), _unless_withheld():
-            # The newer API has no field for it.
-            route = f"/apis/v1beta1/runs/{run_id}"
-            reply = json.loads(kfp.patiently(lambda: kfp.get(route).data, is_outage))
-            workflow: Json = json.loads(reply["pipeline_runtime"]["workflow_manifest"])
+    def _workflow(self, run_id: str) -> Json:
+        # The newer API has no field for it.
+        reply = self._kfp.json_unless_withheld(f"/apis/v1beta1/runs/{run_id}")
+        try:
+            # It is missing until Argo's first report.
+            if reply is None or not (text := reply["pipeline_runtime"].get("workflow_manifest")):
+                return {}
+            workflow: Json = json.loads(text)
             if packed := workflow["status"].pop("compressedNodes", None):
                 workflow["status"]["nodes"] = json.loads(gzip.decompress(base64.b64decode(packed)))
-            return workflow
-        return {}
+        except (ValueError, LookupError, TypeError, OSError, EOFError, zlib.error) as error:
+            raise UnknownAnswer(f"the Workflow of run {run_id} has {error!r}") from None
+        return workflow
+
+    def _tasks(self, run_id: str) -> list[Json] | None:
+        rows: list[Json] = []
+        query: Json = {}
+        while True:
+            page = self._kfp.json_unless_withheld(f"/apis/v2beta1/runs/{run_id}/tasks", query)
+            if page is None:
+                return None
+            if page and not {"tasks", "next_page_token"} & page.keys():
+                raise UnknownAnswer(f"KFP lists the tasks of run {run_id} as {sorted(page)}")
+            rows += page.get("tasks", [])
+            if not page.get("next_page_token"):
+                return rows
+            query = {"page_token": page["next_page_token"], "page_size": 200}
 
     def _version(self, ids: tuple[str, str]) -> Json:
         if ids not in self._versions:
-            with self._kfp.session() as client, _unless_withheld():
-                found = self._kfp.patiently(lambda: client.get_pipeline_version(*ids), is_outage)
-                self._versions[ids] = found.pipeline_spec or {}
-        return self._versions.get(ids, {})
-
-
-@contextlib.contextmanager
-def _unless_withheld() -> Iterator[None]:
-    """An outage is raised, or it would make a cancelled run read as failed."""
-    try:
-        yield
-    except (ValueError, LookupError):
-        pass
-    except FAILURES as error:
-        if is_outage(error):
-            raise
+            route = "/apis/v2beta1/pipelines/{}/versions/{}".format(*ids)
+            found = self._kfp.json_unless_withheld(route) or {}
+            self._versions[ids] = found.get("pipeline_spec", {})
+        return self._versions[ids]
 
 
 def time_of(moment: datetime | None) -> str | None:

@@ -49,7 +49,9 @@ def retry(
                 "pipeline with --pipeline FILE."
             )
         if not nodes:
-            _LOG.warning("KFP withholds this run's Workflow. To keep its logs, a new run starts.")
+            _LOG.warning(
+                "KFP does not give this run's Workflow. To keep its logs, a new run starts."
+            )
         edited = before, record.parameters
     _warn(changed)
     before = before or edited[0]
@@ -100,10 +102,11 @@ def _save(logs: PodLogs, nodes: list[Node]) -> None:
     try:
         for node in nodes:
             try:
-                with logs.whole(node.id) as file:
+                with logs.whole(node.id, True) as file:
                     logs.saved.keep(node, file)
             except NoLog as error:
-                _LOG.warning("the log of the pod %s cannot be saved: %s", node.pod, error)
+                if node.has_started:
+                    _LOG.warning("the log of the pod %s cannot be saved: %s", node.pod, error)
                 logs.saved.keep(node, None)
     except (OSError, TrainpoolError) as error:
         remedy = " Retry from a folder that you can write to." * isinstance(error, OSError)

@@ -27,6 +27,8 @@ class SavedPods:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self._home / ".gitignore").write_text("*\n")
         fields = {key: node.fields[key] for key in _KEPT if key in node.fields}
+        if "outputs" in node.fields:
+            fields["outputs"] = {}
         record = {"version": FORMAT, "pod": node.pod, "was_terminated": node.was_terminated}
         # A reader finds a whole file or none.
         draft = self.folder / f".draft-{os.urandom(4).hex()}"
@@ -68,5 +70,5 @@ def _read(path: Path) -> Node:
     texts = all(isinstance(node.fields.get(key) or "", str) for key in _KEPT)
     if record["version"] > FORMAT or node.id != path.stem or not (texts and node.fields["name"]):
         raise ValueError
-    node.time("startedAt"), node.time("finishedAt")
+    node.state, node.time("startedAt"), node.time("finishedAt")
     return node

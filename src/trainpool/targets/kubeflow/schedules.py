@@ -7,8 +7,6 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from kfp_server_api import ApiException
-
 from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule
@@ -16,6 +14,7 @@ from trainpool.targets.client import ScheduleRequest
 from trainpool.targets.kubeflow import submitting
 from trainpool.targets.kubeflow.connection import (
     FAILURES,
+    ApiException,
     Connection,
     is_outage,
     is_transient,

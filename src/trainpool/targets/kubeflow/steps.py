@@ -20,6 +20,7 @@ from trainpool.runtime.kubernetes.job import MERGE
 from trainpool.runtime.specs.task import Policy, TaskSpec, as_text
 from trainpool.targets import containers
 from trainpool.targets.kubeflow import hardware, manifests, pod
+from trainpool.targets.kubeflow.expansion import ARGO_TAG
 from trainpool.targets.kubeflow.pod import Pod, slot
 
 _KEPT_ON_CARRIER = ("imagePullSecret", "securityContext")
@@ -120,6 +121,9 @@ def standard(decision: Decision) -> Json:
             own["podMetadata"] = {**metadata, section: {**metadata.get(section, {}), **given}}
     task.set_kubernetes(own)
     container = containers.step_container(decision, spec, runtime())
+    # The ranks get the config's values from the spec, where Argo does not look.
+    tagged = {name for name, value in settings.env.items() if ARGO_TAG.search(value)}
+    container["env"] = [entry for entry in container["env"] if entry["name"] not in tagged]
     return containers.with_resources(container, hardware.limits(decision, decision.pools[0]))
 
 

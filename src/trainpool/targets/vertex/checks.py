@@ -49,6 +49,13 @@ def check(decision: Decision) -> None:
         check_forms(dict(settings), decision.error)
         check_forms(dict(settings.vertex), lambda key, text: decision.error(f"vertex.{key}", text))
         check_labels(settings.vertex.labels, lambda k, text: decision.error(f"vertex.{k}", text))
+        if settings.secret_env and not settings.service_account:
+            raise decision.error(
+                "secret_env",
+                "a job's default account, the Custom Code Service Agent, cannot read Secret "
+                "Manager. Set vertex.service_account, or distributed_training.service_account, "
+                "to an account with roles/secretmanager.secretAccessor.",
+            )
         _check_disk(decision)
         _check_scheduling(decision)
         _check_reservation(decision)

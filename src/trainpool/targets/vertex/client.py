@@ -54,7 +54,7 @@ class VertexPipelines:
         console, at = "https://console.cloud.google.com/vertex-ai", run.location
         return f"{console}/locations/{at.region}/pipelines/runs/{run.id}?project={at.project}"
 
-    def status(self, run_id: str) -> RunStatus:
+    def status(self, run_id: str, results: bool = True) -> RunStatus:
         run = self._vertex.locate(RUN, run_id)
         job, project = as_json(self._vertex.job(run)), run.location.project
         self._polled[run] = job

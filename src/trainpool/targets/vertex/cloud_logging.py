@@ -28,6 +28,7 @@ URL_VARIABLE = "TRAINPOOL_LOGGING_URL"
 PLATFORM, PRIMARY = "service", "workerpool0-0"
 # How long after a task's end its last entries may still arrive.
 _SETTLE_S = 15.0
+_CLOCKS_DIFFER_S = 600.0
 _LOG = logging.getLogger("trainpool")
 _PAGE = 1000
 # After a burst, half of the quota: other people read the project's logs too.
@@ -122,6 +123,12 @@ def address(api_endpoint: str | None) -> str:
 
 def of_jobs(jobs: Iterable[str]) -> str:
     return f"resource.labels.job_id=({' OR '.join(map(json.dumps, jobs))})"
+
+
+def of_tasks_job(job: str, task_created: float | None) -> str:
+    """A search of all that is retained would give page after page with nothing in it."""
+    since = task_created and compared("timestamp", ">=", task_created - _CLOCKS_DIFFER_S)
+    return " AND ".join(filter(None, [of_jobs([job]), since or ""]))
 
 
 def compared(field: str, operator: str, seconds: float) -> str:

@@ -109,6 +109,9 @@ class Connection:
     def jobs(self, location: Location) -> aiplatform_v1.JobServiceClient:
         return self._client(aiplatform_v1.JobServiceClient, location)
 
+    def metadata(self, location: Location) -> aiplatform_v1.MetadataServiceClient:
+        return self._client(aiplatform_v1.MetadataServiceClient, location)
+
     def job(self, run: Resource) -> aiplatform_v1.PipelineJob:
         with self.about(run):
             return self.pipelines(run.location).get_pipeline_job(name=str(run), **REPEATABLE)

@@ -1,11 +1,8 @@
 """Build the CustomJob, and the launcher step that hands it to Vertex."""
 
-import functools
 import json
-import warnings
 from typing import Any
 
-from trainpool.errors import InputError
 from trainpool.ir.pipeline import Json, Task
 from trainpool.packaging.archive import Archive
 from trainpool.packaging.bootstrap import compressed
@@ -27,6 +24,14 @@ _RUN_VALUES = {
     PERSISTENT_RESOURCE: "{{$.pipeline_persistent_resource_id}}",
 }
 _WORKERS = f"{{{{$.inputs.parameters['{WORKERS}']}}}}"
+# As in google-cloud-pipeline-components, which would hold users to an old aiplatform.
+_LAUNCHER_IMAGE = "gcr.io/ml-pipeline/google-cloud-pipeline-components:2.22.0"
+_LAUNCHER = (
+    "python3",
+    "-u",
+    "-m",
+    "google_cloud_pipeline_components.container.v1.custom_job.launcher",
+)
 FLEX_START_WAIT_S = 86400
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
 
@@ -41,7 +46,6 @@ def add_run_input(task: Task, name: str) -> str:
 def launcher_step(decision: Decision, specs: list[TaskSpec], runtime: Archive) -> Json:
     """Vertex recognises Google's launcher by its shape, so that shape is kept exactly."""
     task = decision.task
-    image, command = _googles_launcher()
     task.define("output", "parameters", RESOURCES_OUTPUT, {"parameterType": "STRING"})
     commands = [containers.runtime_command(task, spec, runtime) for spec in specs]
     for each in commands:
@@ -61,22 +65,7 @@ def launcher_step(decision: Decision, specs: list[TaskSpec], runtime: Archive) -
     }
     args = [part for pair in flags.items() for part in pair]
     check_size(decision, args)
-    return {"image": image, "command": list(command), "args": args}
-
-
-@functools.cache
-def _googles_launcher() -> tuple[str, tuple[str, ...]]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            from google_cloud_pipeline_components.v1.custom_job import CustomTrainingJobOp
-    except ImportError:
-        raise InputError(
-            "a Vertex job needs google-cloud-pipeline-components. Install trainpool with its "
-            '`vertex` extra: pip install ".[vertex]" in a clone.'
-        ) from None
-    container = CustomTrainingJobOp.component_spec.implementation.container
-    return container.image, tuple(container.command)
+    return {"image": _LAUNCHER_IMAGE, "command": list(_LAUNCHER), "args": args}
 
 
 def _custom_job(decision: Decision, commands: list[list[str]]) -> Json:

@@ -16,8 +16,7 @@ from trainpool.targets.vertex.cloud_logging import (
     CloudLogging,
     Entry,
     Refused,
-    compared,
-    of_jobs,
+    of_tasks_job,
 )
 from trainpool.targets.vertex.task_tree import JOB_NAME, Node, seconds_of
 
@@ -83,9 +82,7 @@ class Failures:
 
     def _end_of(self, node: Node, job: str) -> list[Entry]:
         """Oldest first."""
-        query = of_jobs([job])
-        if created := seconds_of(node.detail, "createTime"):
-            query += f" AND {compared('timestamp', '>=', created - 3600)}"
+        query = of_tasks_job(job, seconds_of(node.detail, "createTime"))
         entries: list[Entry] = []
         pages = self._logs.pages(self._project, query, "desc", _PATIENCE_S)
         for page in itertools.islice(pages, _MOST_PAGES):

@@ -17,6 +17,9 @@ _STEP_MAX_CPUS, _STEP_MAX_GB = 96, 624
 # What a task that states no limit can count on: the default machine of Google's job wrapper.
 _DEFAULT_CPUS, _DEFAULT_GIB = 4, 15
 
+# Vertex's own agents take up to 40% of a machine of 15 GiB. No figure is given for larger ones.
+_AGENTS_SHARE, _AGENTS_GIB = 0.4, 6
+
 
 def check(decision: Decision) -> None:
     decision.pools = [_check_pool(decision, pool) for pool in decision.pools]
@@ -72,6 +75,9 @@ def _check_machine_type(decision: Decision, key: str, name: str | None) -> Machi
     known = machines.machines()
     if name is None or name in known:
         return known.get(name or "")
+    if re.search(r"tpu|^ct\d", name):
+        problem = f"{name} is a TPU machine, and a TPU job cannot have replica pools."
+        raise decision.error(key, f"{problem} Use a machine with CPUs or GPUs.")
     parts = re.fullmatch(r"([a-z]+\d+[a-z]*)-([a-z]+)-(\d+)([a-z]?)(-[a-z]+)?", name)
     siblings = [other for other in known if other.startswith(name.rpartition("-")[0] + "-")]
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.6)
@@ -168,6 +174,15 @@ def _check_fit(decision: Decision, key: str, pool: Pool, machine: Machine) -> No
         if f"{key}.{what}" in decision.values:
             raise decision.error(f"{key}.{what}", f"{problem} Lower it, or take a larger machine.")
         decision.warnings.append(f"the task's {what} limit is not met: {problem}")
+    if not short["memory"] and memory_bytes(pool.memory or "0") > _free_gib(machine) * _GIB:
+        decision.warnings.append(
+            f"Vertex's agents may leave only {_free_gib(machine):g} GiB of the {machine.gib:g} of "
+            f"{machine.name}, and the task asks for {pool.memory}. Take a larger machine."
+        )
+
+
+def _free_gib(machine: Machine) -> float:
+    return machine.gib - min(machine.gib * _AGENTS_SHARE, _AGENTS_GIB)
 
 
 def _choose_machine(decision: Decision, key: str, pool: Pool, known_gpu: bool) -> Pool:
@@ -198,7 +213,12 @@ def _choose_machine(decision: Decision, key: str, pool: Pool, known_gpu: bool) -
 
 def _smallest(pool: Pool) -> Machine | None:
     order = machines.table()["automatic"]
-    needed_gib = memory_bytes(pool.memory) / _GIB if pool.memory else _DEFAULT_GIB
+
+    def has_memory(machine: Machine) -> bool:
+        if not pool.memory:
+            return machine.gib >= _DEFAULT_GIB
+        return _free_gib(machine) * _GIB >= memory_bytes(pool.memory)
+
     fitting = [
         (machine.cpus, machine.gib, position, machine.name)
         for machine in machines.machines().values()
@@ -206,6 +226,6 @@ def _smallest(pool: Pool) -> Machine | None:
         if machine.name.startswith(prefix)
         and machine.takes(pool.accelerator_type, pool.accelerator_count)
         and machine.cpus >= (pool.cpu or _DEFAULT_CPUS)
-        and machine.gib >= needed_gib
+        and has_memory(machine)
     ]
     return machines.machines()[min(fitting)[-1]] if fitting else None

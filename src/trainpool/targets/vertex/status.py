@@ -10,7 +10,8 @@ from typing import Any
 
 from trainpool.errors import InputError
 from trainpool.ir import archives, mark
-from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.ir.outputs import run_outputs
+from trainpool.ir.pipeline import Json
 from trainpool.results import (
     FINAL_STATES,
     Artifact,
@@ -33,6 +34,7 @@ def status_of(job: Json, run_id: str, url: str, project: str, explain: Explain) 
     root = tree_of(job, pipeline)
     nodes = [node for node in root.below() if _is_shown(node)]
     words = explain([node for node in nodes if node.state == "failed"], state in FINAL_STATES)
+    executions = [_execution(node, words.get(node.id, "")) for node in nodes]
     run = RunStatus(
         run_id,
         url,
@@ -41,9 +43,8 @@ def status_of(job: Json, run_id: str, url: str, project: str, explain: Explain) 
         started=time_of(job, "startTime", "createTime"),
         finished=time_of(job, "endTime"),
         parameters=parameters_of(job),
-        outputs=_run_outputs(root, pipeline),
+        outputs={**run_outputs(pipeline, executions), **_outputs(root, pipeline.spec["root"])},
     )
-    executions = [_execution(node, words.get(node.id, "")) for node in nodes]
     found = sum_up(run, executions, _other_states(root))
     for task in (task for task in pipeline.tasks if task.name in found.tasks):
         # A run of a later release still has a status.
@@ -137,18 +138,6 @@ def _outputs(node: Node, component: Json) -> Json:
         is_list = defined.get(name, {}).get("isArtifactList") or len(own) != 1
         outputs[name] = own if is_list else own[0]
     return outputs
-
-
-def _run_outputs(root: Node, pipeline: Pipeline) -> Json:
-    """From the run's own entry, or else from the tasks that its spec takes them from."""
-    made = {n.task.name: _outputs(n, n.task.component) for n in root.children if n.task}
-    wiring, outputs = pipeline.spec["root"].get("dag", {}).get("outputs", {}), {}
-    for name, spec in {**wiring.get("parameters", {}), **wiring.get("artifacts", {})}.items():
-        for source in [spec.get("valueFromParameter", {}), *spec.get("artifactSelectors", [])]:
-            key = source.get("outputParameterKey") or source.get("outputArtifactKey")
-            if key in made.get(source.get("producerSubtask"), {}):
-                outputs[name] = made[source["producerSubtask"]][key]
-    return {**outputs, **_outputs(root, pipeline.spec["root"])}
 
 
 def _values(node: Node, side: str, component: Json) -> Json:

@@ -4,18 +4,20 @@ import contextlib
 import itertools
 import logging
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
 from google.api_core import exceptions
-from google.cloud import aiplatform, storage
+from google.cloud import aiplatform, aiplatform_v1, storage
 from google.cloud.aiplatform_v1 import PipelineJob
 
 from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.targets.vertex import checks, refusals, tensorboard
 from trainpool.targets.vertex.connection import (
+    REPEATABLE,
     REQUEST_S,
     RETRY,
     Connection,
@@ -25,6 +27,7 @@ from trainpool.targets.vertex.connection import (
 )
 
 _LOG = logging.getLogger("trainpool")
+_NEW_STORE_S = 300.0
 
 
 def check(vertex: Connection, pipeline: Pipeline) -> None:
@@ -85,6 +88,7 @@ def job_for(
 def start(vertex: Connection, job: PipelineJob, run: Resource) -> None:
     experiment = vertex.settings.experiment
     if experiment:
+        _ensure_metadata_store(vertex, run.location)
         with vertex.sdk(run.location):
             aiplatform.Experiment.get_or_create(experiment)
     with vertex.explained(run.location), blaming_the_right_account(job, run.location):
@@ -96,6 +100,36 @@ def start(vertex: Connection, job: PipelineJob, run: Resource) -> None:
         except (TrainpoolError, RuntimeError, ValueError) as error:
             # The run is going, and its id must reach the user.
             _LOG.warning("%s was not filed under %s: %s", run.id, experiment, error)
+
+
+def _ensure_metadata_store(vertex: Connection, at: Location) -> None:
+    """Google's SDK would wait for its operation, which the REST client asks for under /ui."""
+    with vertex.explained(at):
+        client, deadline = vertex.metadata(at), time.monotonic() + _NEW_STORE_S
+
+        def exists() -> bool:
+            with contextlib.suppress(exceptions.NotFound):
+                client.get_metadata_store(name=f"{at}/metadataStores/default", **REPEATABLE)
+                return True
+            return False
+
+        if exists():
+            return
+        store = aiplatform_v1.MetadataStore()
+        if key := vertex.settings.encryption_spec_key_name:
+            store.encryption_spec = aiplatform_v1.EncryptionSpec(kms_key_name=key)
+        with contextlib.suppress(exceptions.Conflict):
+            client.create_metadata_store(
+                parent=str(at), metadata_store=store, metadata_store_id="default", **REPEATABLE
+            )
+        while not exists():
+            if time.monotonic() > deadline:
+                raise vertex.refuse(
+                    "experiment",
+                    f"the project's first metadata store is not ready after {_NEW_STORE_S:g} s, so "
+                    "no run was started. Submit again in a few minutes.",
+                )
+            time.sleep(2.0)
 
 
 @contextlib.contextmanager

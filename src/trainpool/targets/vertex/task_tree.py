@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.results import State, timestamp
 
 JOB_NAME = re.compile(r"projects/[^/\s]+/locations/[^/\s]+/customJobs/(\d+)")
 _STATES: dict[str, State] = {
+    **dict.fromkeys(("UNSPECIFIED", "STATE_UNSPECIFIED", "QUEUED", "PENDING"), "pending"),
     **dict.fromkeys(("RUNNING", "CANCELLING", "CANCEL_PENDING", "PAUSED"), "running"),
     # Vertex's SKIPPED is a cache hit.
     **dict.fromkeys(("SUCCEEDED", "SKIPPED"), "succeeded"),
@@ -88,7 +90,10 @@ class Node:
 
 def state_of(message: Json) -> State:
     """Of a run or a task."""
-    return _STATES.get(str(message.get("state")).removeprefix("PIPELINE_STATE_"), "pending")
+    state = str(message.get("state", "PENDING")).removeprefix("PIPELINE_STATE_")
+    if state not in _STATES:
+        raise UnknownAnswer(f"Vertex gives the state {state}")
+    return _STATES[state]
 
 
 def moment(text: str) -> datetime:
@@ -109,6 +114,8 @@ def time_of(message: Json, *keys: str) -> str | None:
 def pipeline_of(job: Json) -> Pipeline:
     """A run of another tool's may have no spec of this form."""
     spec = {"root": {"dag": {}}, "components": {}, **job.get("pipelineSpec", {})}
+    # Vertex adds a second copy of the executors, which would outlive an edit of the first.
+    spec.pop("deploymentConfig", None)
     return Pipeline(spec, origin=f"run {job.get('name', '').rpartition('/')[2]}")
 
 

@@ -5,7 +5,7 @@ import time
 
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
-from trainpool.targets.vertex.cloud_logging import CloudLogging, of_jobs
+from trainpool.targets.vertex.cloud_logging import CloudLogging, of_tasks_job
 from trainpool.targets.vertex.connection import (
     JOB,
     REPEATABLE,
@@ -14,7 +14,7 @@ from trainpool.targets.vertex.connection import (
     Resource,
     as_json,
 )
-from trainpool.targets.vertex.task_tree import JOB_NAME, Node
+from trainpool.targets.vertex.task_tree import JOB_NAME, Node, seconds_of
 
 _WAITING = ("QUEUED", "PENDING")
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
@@ -33,7 +33,7 @@ class TrainingJobs:
         """That of the task's last attempt, or None where it has made none."""
         numbers = node.launched or node.attempts
         if node.launches and node.attempts and not node.launched:
-            numbers = self._named_by(node.attempts[-1])
+            numbers = self._named_by(node, node.attempts[-1])
         return self._get(numbers[-1]) if numbers else None
 
     def stop(self, node: Node) -> None:
@@ -53,15 +53,20 @@ class TrainingJobs:
                 )
             time.sleep(_POLL_S)
 
-    def _named_by(self, launcher: str) -> list[str]:
+    def _named_by(self, node: Node, launcher: str) -> list[str]:
         if launcher not in self._launched:
-            project = self._location.project
-            pages = self._logs.pages(project, of_jobs([launcher]), "asc", _LOG_PATIENCE_S)
+            query = of_tasks_job(launcher, seconds_of(node.detail, "createTime"))
+            pages = self._logs.pages(self._location.project, query, "asc", _LOG_PATIENCE_S)
             entries = itertools.chain.from_iterable(itertools.islice(pages, _MOST_PAGES))
             named = (
                 number for each in entries for number in JOB_NAME.findall(" ".join(each.lines))
             )
             found = next((number for number in named if number != launcher), None)
+            if found is None and next(pages, None) is not None:
+                raise TrainpoolError(
+                    f"Cloud Logging does not show which job the launcher {launcher} has made. "
+                    "Check that none is left with: gcloud ai custom-jobs list"
+                )
             if found is None:
                 return []
             self._launched[launcher] = found

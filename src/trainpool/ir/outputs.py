@@ -1,0 +1,39 @@
+"""Work out a run's outputs from those of its tasks."""
+
+from collections.abc import Sequence
+
+from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.results import TaskExecution
+
+
+def run_outputs(pipeline: Pipeline, executions: Sequence[TaskExecution]) -> Json:
+    """Those that are known so far."""
+    made = {(e.path, *e.index): e.outputs for e in executions if e.state == "succeeded"}
+
+    def of_task(spec: Json, path: str, index: list[int]) -> Json:
+        component = pipeline.spec["components"][spec["componentRef"]["name"]]
+        if "dag" not in component:
+            return made.get((path, *index), {})
+        if not {"parameterIterator", "artifactIterator"} & spec.keys():
+            return of_dag(component["dag"], f"{path}/", index)
+        depth = len(index)
+        inside = (e for e in executions if e.path.startswith(f"{path}/") and e.index[depth:])
+        numbers = sorted({e.index[depth] for e in inside if e.index[:depth] == index})
+        each = [of_dag(component["dag"], f"{path}/", [*index, number]) for number in numbers]
+        # A list that lacks an iteration would be wrong.
+        names = set.intersection(*map(set, each)) if each else set()
+        return {name: [own[name] for own in each] for name in names}
+
+    def of_dag(dag: Json, prefix: str, index: list[int]) -> Json:
+        wiring, outputs = dag.get("outputs", {}), {}
+        for name, spec in {**wiring.get("parameters", {}), **wiring.get("artifacts", {})}.items():
+            sources = [spec.get("valueFromParameter"), *spec.get("artifactSelectors", [])]
+            sources += spec.get("valueFromOneof", {}).get("parameterSelectors", [])
+            for source in filter(None, sources):
+                task = source["producerSubtask"]
+                key = source.get("outputParameterKey") or source.get("outputArtifactKey")
+                if key in (found := of_task(dag["tasks"][task], prefix + task, index)):
+                    outputs[name] = found[key]
+        return outputs
+
+    return of_dag(pipeline.spec["root"].get("dag", {}), "", [])
