@@ -35,6 +35,7 @@ GROUPS = {
     "local": compiling.local_run,
     "runs": runs.listing,
     "logs": runs.following,
+    "wait": runs.waiting,
     "metrics": runs.metrics,
     "watching": watching.cost,
     "slow-rank": watching.slow_rank,

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from benchmarks.measure import (
     row,
     seconds,
 )
+from tests.rigs.kubeflow_api import Pipelines
+from tests.rigs.processes import ROOT
 
 
 def _first_run() -> Path:
@@ -50,6 +54,25 @@ def following() -> Iterator[str]:
         return peak_mb("sh", "-c", script, OURS / "trainpool")
 
     yield row("`logs -f` over 1 GB, peak memory", peak(1000), "10 MB", peak(10), 1.1, "MB")
+
+
+def waiting() -> Iterator[str]:
+    def lag(run_s: float) -> float:
+        with Pipelines() as api:
+            api.states, ended = ["RUNNING"], []
+
+            def end() -> None:
+                ended.append(time.monotonic())
+                api.states = ["SUCCEEDED"]
+
+            threading.Timer(run_s, end).start()
+            config = "-c", ROOT / "config/kubeflow.yaml", f"--set=kubeflow.host={api.url}"
+            output(OURS / "trainpool", "submit", ROOT / "pipelines/digits.py", *config, "--wait")
+            return time.monotonic() - ended[0]
+
+    # Long enough for the polls to be at their slowest, and ending at each point between two.
+    worst = max(lag(15 + 0.3 * number) for number in range(6))
+    yield row("`submit --wait` ends after its run, the worst of 6", worst, "limit", 3, 1)
 
 
 def metrics() -> Iterator[str]:

@@ -16,7 +16,7 @@ from tests.rigs.marks import repeats
 from tests.rigs.processes import ROOT, Started
 from tests.rigs.project import write_files
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = ROOT / "docs" / "recipes.md"
 BLOCK = re.compile(r'(<!-- not run: .*? -->\n)?^```(\w+)(?: title="(.*?)")?\n((?s:.*?))^```', re.M)
 NOTEBOOK = """\

@@ -16,6 +16,10 @@ def verdicts(found):
     return {each["name"]: each["ok"] for each in found["checks"]}
 
 
+def failures(found):
+    return {each["name"]: each["detail"] for each in found["checks"] if not each["ok"]}
+
+
 def test_each_thing_has_its_line_and_a_missing_secret_hides_no_other(monkeypatch):
     monkeypatch.setenv("HAS", "s3cret-value")
     block = {"replicas": 2, "checkpoint_dir": "checkpoints", "launcher": "direct"}
@@ -44,6 +48,8 @@ def test_hosts_that_share_no_checkpoint_folder_are_found(workplace):
         ssh = {"hostfile": "hosts.txt", "ssh_config": str(cluster.config)}
         config = {"target": "ssh", "ssh": ssh, "distributed_training": block}
         Path("trainpool.yaml").write_text(json.dumps(config))
-        found = verdicts(cluster.trainpool("check", "--json").ends_with(1).json)
-    assert [name for name, ok in found.items() if not ok] == ["checkpoint_dir"]
-    assert found["all_reduce"] and found["output"]
+        found = cluster.trainpool("check", "--json").ends_with(1).json
+        without = ["--set", "distributed_training.checkpoint_dir=null", "--json"]
+        assert verdicts(cluster.trainpool("check", *without).ends_with(0).json)["output"]
+    assert failures(found).keys() == {"checkpoint_dir"}, failures(found)
+    assert "a disk that all replicas share" in failures(found)["checkpoint_dir"]

@@ -24,6 +24,7 @@ from trainpool import cli
 _WAITERS = [
     "google.api_core.retry.retry_unary",
     "google.api_core.retry.retry_base",
+    "trainpool.checking",
     "trainpool.runs.handle",
     "trainpool.targets.vertex.cloud_logging",
     "trainpool.targets.vertex.failures",

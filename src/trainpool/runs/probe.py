@@ -7,7 +7,7 @@ from kfp import dsl
 from trainpool.planning.images import TORCH_IMAGE
 
 # Each rank 0 line that starts with this has the facts so far.
-PREFIX = "trainpool-probe "
+PREFIX = "proved so far: "
 
 
 @dsl.component(base_image=TORCH_IMAGE)  # type: ignore[untyped-decorator]
@@ -25,7 +25,7 @@ def trainpool_probe(secrets: list, checkpoints: bool, files: dsl.Output[dsl.Arti
     def note(**more: object) -> None:
         facts.update(more)
         if rank == 0:
-            print("trainpool-probe", json.dumps(facts), flush=True)
+            print("proved so far:", json.dumps(facts), flush=True)
 
     def gathered(own: object) -> "list[Any]":
         found = [None] * size

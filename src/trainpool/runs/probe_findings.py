@@ -33,8 +33,10 @@ def findings(
     has_ended_well = bool(own and own.state == "succeeded")
     error = errors.get(probe.task) or status.error or f"the run is {status.state}."
     if not (facts or has_ended_well):
-        has_code = not any(name not in (probe.task, probe.collect) for name in errors)
-        yield Check("job" if has_code or probe.task in errors else "code", False, error)
+        is_supply = probe.task not in errors and errors.keys() - {probe.collect}
+        # The runtime itself refuses a folder that the replicas do not share.
+        name = "checkpoint_dir" if "checkpoint_dir" in error else "job"
+        yield Check("code" if is_supply else name, False, error)
         return
     source = " and your source" if probe.take("source") else ""
     yield Check("code", True, f"trainpool's runtime{source} arrived")

@@ -78,8 +78,7 @@ def test_a_server_that_refuses_is_the_only_line(api, user):
     assert "api" in done.lines[0] and "401" in done.stdout and not api.runs
 
 
-def test_a_run_that_does_not_end_is_cancelled(api, user, monkeypatch):
-    monkeypatch.setattr("trainpool.checking.time", user.clock)
+def test_a_run_that_does_not_end_is_cancelled(api, user):
     api.states, api.busy = ["RUNNING"], "trainpool-probe"
     user.clock.after(1850, lambda: api.seen("POST", ":terminate") and api.states.append("FAILED"))
     found = verdicts(user("check", "--json", code=1).json)

@@ -17,7 +17,11 @@ def test_machines_whose_gpus_torch_does_not_see_are_found(cloud, user):
     def course(run):
         spec, task = run.job["pipelineSpec"], run.task(PROBE)
         inputs = {"secrets": [], "checkpoints": False}
-        given = vertex_backend.executor_input(spec, PROBE, Path.cwd(), inputs)
+        (executor,) = [e for e in spec["deploymentSpec"]["executors"].values() if "importer" in e]
+        uri = executor["importer"]["artifactUri"]["constant"]
+        Path("runtime").write_bytes(cloud.stored(uri))
+        archives = {f"trainpool-{Path(uri).name[:12]}": Path("runtime").absolute()}
+        given = vertex_backend.executor_input(spec, PROBE, Path.cwd(), inputs, archives)
         machines = vertex_backend.Job(vertex_backend.payload_of(spec, PROBE, given)).start_all()
         for number, machine in enumerate(machines):
             task.prints(*machine.ends_with(0).output.splitlines(), replica=f"workerpool{number}-0")
