@@ -17,10 +17,10 @@ def test_machines_whose_gpus_torch_does_not_see_are_found(cloud, user):
     def course(run):
         spec, task = run.job["pipelineSpec"], run.task(PROBE)
         inputs = {"secrets": [], "checkpoints": False}
-        (executor,) = [e for e in spec["deploymentSpec"]["executors"].values() if "importer" in e]
-        uri = executor["importer"]["artifactUri"]["constant"]
-        Path("runtime").write_bytes(cloud.stored(uri))
-        archives = {f"trainpool-{Path(uri).name[:12]}": Path("runtime").absolute()}
+        executors, archives = spec["deploymentSpec"]["executors"].values(), {}
+        for uri in (e["importer"]["artifactUri"]["constant"] for e in executors if "importer" in e):
+            path = archives[f"trainpool-{Path(uri).name[:12]}"] = Path.cwd() / Path(uri).name
+            path.write_bytes(cloud.stored(uri))
         given = vertex_backend.executor_input(spec, PROBE, Path.cwd(), inputs, archives)
         machines = vertex_backend.Job(vertex_backend.payload_of(spec, PROBE, given)).start_all()
         for number, machine in enumerate(machines):
