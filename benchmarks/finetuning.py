@@ -16,13 +16,9 @@ SMALL = 8192, 512, 2048, 4, 8, 2
 MEDIUM = 32_000, 2048, 8192, 12, 32, 8
 LLAMA_1B = 128_256, 2048, 8192, 16, 32, 8
 LLAMA_8B = 128_256, 4096, 14_336, 32, 32, 8
-_LIGER, _FLASH = "use_liger_kernel=true", '{"attn_implementation": "kernels-community/flash-attn2"}'
-# The fastest of those that run is the one to beat.
-TRL_ON_GPU = [
-    [_LIGER, "rows=8"],
-    [_LIGER, "rows=8", "padding_free=true", f"loading={_FLASH}"],
-    [_LIGER, "rows=32", "padding_free=true", f"loading={_FLASH}"],
-]
+_JOINED = ["use_liger_kernel=true", "padding_free=true", 'attention="varlen"']
+# Rows in a pass. The fastest of those that fit is the one to beat.
+TRL_ROWS = {"1B": (16, 32), "8B": (8, 16)}
 
 
 def write_model(sizes: tuple[int, ...], dtype: str) -> str:
@@ -36,7 +32,10 @@ def write_model(sizes: tuple[int, ...], dtype: str) -> str:
     transformers.logging.disable_progress_bar()
     shutil.rmtree("base", ignore_errors=True)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained("base")
+    # One core takes minutes to draw billions of weights.
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained("base")
+    torch.cuda.empty_cache()
     vocabulary = {f"w{number}": number for number in range(sizes[0])}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -86,15 +85,16 @@ def on_gpu() -> Iterator[str]:
     if not torch.cuda.is_available():
         yield "| `finetune` on a GPU | not run: there is no GPU | | | |"
         return
-    output(PEERS / "pip", "install", "liger-kernel", "kernels")
     write_rows(384)
     for name, sizes, goal in (("1B", LLAMA_1B, 60_000), ("8B", LLAMA_8B, 13_000)):
         model, found = write_model(sizes, "bfloat16"), []
-        for settings in TRL_ON_GPU:
+        for rows in TRL_ROWS[name]:
             try:
-                found.append(measured([PEERS / "python"], "trl", model, *settings))
-            except SystemExit:
-                yield f"| TRL at {name} with {' '.join(settings)} | failed | | | |"
+                found.append(measured([PEERS / "python"], "trl", model, *_JOINED, f"rows={rows}"))
+            except SystemExit as error:
+                if "out of memory" not in str(error):
+                    raise
+                yield f"| TRL at {name}, {rows} rows in a pass | out of memory | | | |"
         for choice in ("auto", "on"):
             rate, peak = measured([OURS / "python"], "ours", model, f'compile="{choice}"')
             what = f"`finetune` at {name} on {torch.cuda.get_device_name()}, `compile: {choice}`"

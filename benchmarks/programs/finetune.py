@@ -35,13 +35,27 @@ def ours(model: str, settings: dict[str, Any]) -> None:
     )
 
 
+def varlen(_: Any, *given: Any, cu_seq_lens_q: Any, max_length_q: int, **more: Any) -> Any:
+    """FlashAttention 2 for TRL's joined rows, from torch's own copy, which needs no download."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    query, key, value = (each[0].transpose(0, 1).bfloat16() for each in given[:3])
+    key, value = (e.repeat_interleave(query.shape[1] // e.shape[1], 1) for e in (key, value))
+    sizes = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
+    result = varlen_attn(query, key, value, *sizes, scale=more["scaling"], window_size=(-1, 0))
+    return result[None], None
+
+
 def trl(model: str, settings: dict[str, Any]) -> None:
     import datasets
     import peft
+    import transformers
     from trl import SFTConfig, SFTTrainer
 
     rows = settings.pop("rows")
-    loading = {"dtype": torch.bfloat16 if ON_GPU else torch.float32, **settings.pop("loading", {})}
+    transformers.AttentionInterface.register("varlen", varlen)
+    loading = {"dtype": torch.bfloat16 if ON_GPU else torch.float32}
+    loading["attn_implementation"] = settings.pop("attention", "sdpa")
     config = SFTConfig(
         "trl",
         model_init_kwargs=loading,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
+import types
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ NAME = "within_rows"
 
 @dataclass(frozen=True)
 class Layout:
-    """A model makes its masks from this, and hands them to each layer's attention unread."""
+    """The rows of the pass at hand. A block that got them would be compiled for each number."""
 
     lengths: list[int]
     # Where each row starts, and the last one ends.
@@ -26,7 +27,13 @@ class Layout:
     # The attention that the model chose for itself.
     own: str
     varlen: bool = False
-    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A model hands this to each layer's attention unread."""
+
+    window: int | None
 
 
 _layout: Any = None
@@ -63,9 +70,9 @@ def varlen_works(device: Any, dtype: Any) -> bool:
     given = torch.linspace(0, 9e3, 3 * 4 * 64 * 64, device=device).sin().view(3, 1, 4, 64, 64)
     try:
         for varlen, window in itertools.product((False, True), (None, 5)):
-            layout = Layout(lengths, edges(lengths).to(device), "sdpa", varlen, window)
+            set_layout(Layout(lengths, edges(lengths).to(device), "sdpa", varlen))
             leaf = given.to(dtype).requires_grad_()
-            result = _attend(torch.nn.Identity(), *leaf, layout, scaling=0.2)[0]
+            result = _attend(torch.nn.Identity(), *leaf, Mask(window), scaling=0.2)[0]
             found.append([result, *torch.autograd.grad(result.square().sum(), leaf)])
     except (ImportError, RuntimeError, TypeError):
         return False
@@ -76,44 +83,52 @@ def varlen_works(device: Any, dtype: Any) -> bool:
 def _mask(**given: Any) -> Any:
     if given.get("use_vmap"):
         raise NotImplementedError("it has a mask of its own")
-    return replace(_layout, window=given.get("local_size"))
+    return Mask(given.get("local_size"))
 
 
 @torch.compiler.disable
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
-    layout, size = attention_mask, query.shape[-1]
+    layout, window, size = _layout, attention_mask.window, query.shape[-1]
     is_plain = not more.get("dropout") and size == value.shape[-1] <= 256 and not size % 8
     if layout.varlen and is_plain:
-        return _varlen(query, key, value, layout, more.get("scaling")), None
+        return _varlen(query, key, value, window, more.get("scaling")), None
     if layout.own == "sdpa":
         attend = transformers.AttentionInterface()["sdpa"]
+        if query.is_cuda and key.shape[1] < query.shape[1]:
+            # With fewer heads of keys, float32 and older GPUs have only the quadratic kernel.
+            key, value = _repeated(query, key, value)
+            module = types.SimpleNamespace(is_causal=True)
     else:
         attend = sys.modules[type(module).__module__].eager_attention_forward
     rows = zip(*(each.split(layout.lengths, 2) for each in (query, key, value)))
-    results = [attend(module, *row, _mask_of(row[0], layout), **more)[0] for row in rows]
+    results = [attend(module, *row, _mask_of(row[0], window), **more)[0] for row in rows]
     return torch.cat(results, 1), None
 
 
-def _mask_of(query: Any, layout: Layout) -> Any:
-    count = query.shape[2]
-    window = min(layout.window or count, count)
+def _mask_of(query: Any, window: int | None) -> Any:
+    layout, count = _layout, query.shape[2]
+    window = min(window or count, count)
     if layout.own == "sdpa" and window == count:
         return None
     seen = query.new_ones(1, 1, count, count, dtype=torch.bool).tril().triu(1 - window)
     return seen if layout.own == "sdpa" else ~seen * query.new_tensor(torch.finfo(query.dtype).min)
 
 
-def _varlen(query: Any, key: Any, value: Any, layout: Layout, scale: float | None) -> Any:
+def _varlen(query: Any, key: Any, value: Any, window: int | None, scale: float | None) -> Any:
     from torch.nn.attention.varlen import varlen_attn
 
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    options: Any = {"scale": scale, "window_size": ((layout.window or 0) - 1, 0)}
-    if (copies := query.shape[1] // key.shape[1]) > 1:
-        # Not every torch takes fewer heads of keys.
-        key, value = (each.repeat_interleave(copies, 1) for each in (key, value))
-    ends, most = layout.edges, max(layout.lengths)
+    options: Any = {"scale": scale, "window_size": ((window or 0) - 1, 0)}
+    # Not every torch takes fewer heads of keys.
+    key, value = _repeated(query, key, value)
+    ends, most = _layout.edges, max(_layout.lengths)
     result: Any = varlen_attn(query, key, value, ends, ends, most, most, **options)
     return result[None]
+
+
+def _repeated(query: Any, *others: Any) -> Any:
+    copies = query.shape[1] // others[0].shape[1]
+    return [each.repeat_interleave(copies, 1) for each in others] if copies > 1 else others
 
 
 transformers.AttentionInterface.register(NAME, _attend)

@@ -31,6 +31,8 @@ def compiled(model: Any, wanted: str, tokens: float, group: Group) -> Iterator[N
         # A block that cannot be compiled runs as it is.
         torch._dynamo.config.suppress_errors = True
         torch._dynamo.config.optimize_ddp = False
+        # Otherwise LoRA's scale becomes a tensor on the CPU, whose kernel needs a C++ compiler.
+        torch._dynamo.config.specialize_float = True
     recomputed = [each for each in chosen if getattr(each, "gradient_checkpointing", False)]
     for block in chosen:
         # All blocks of a kind share one compilation.
