@@ -114,7 +114,7 @@ class Run:
         expected = steps * min(recipe.global_batch_size, len(stored)) * stored.lengths.mean()
         with compiled(self.model, inputs["compile"], expected, group):
             every = int(inputs["eval_every_steps"])
-            trainer.fit(training, self._trained_from(), self.held_out, every, before)
+            trainer.fit(training, self._trained_from(), self.held_out, every, before, False)
         after = trainer.evaluate(self.held_out)["loss"]
         group.say(f"held-out loss: {before:.4f} before, {after:.4f} after")
         self._reporter.point(step=steps, eval_loss=after)

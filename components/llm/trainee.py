@@ -76,6 +76,7 @@ class Trainee:
             _fill(own[name], value)
             del value
         self._start_adapters()
+        group.barrier()
         return sharded
 
     def save_adapter(self, folder: str) -> None:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
+from . import randomness
 from .process_group import Group
 from .recipe import Recipe
 
@@ -25,6 +26,8 @@ class Piece:
     # The weight of the whole global batch.
     total: int
     last: bool
+    # Of its random numbers, which differ from those of every other pass and rank.
+    seed: int
 
 
 Pieces = Iterator[tuple[Piece, Any]]
@@ -43,14 +46,14 @@ class Rows:
         return recipe.steps(len(self.data))
 
     def training(self, recipe: Recipe, group: Group, start: int, stop: int) -> Pieces:
-        return self._load(shuffled(len(self.data), recipe, start, stop), recipe, group)
+        return self._load(shuffled(len(self.data), recipe, start, stop), start, recipe, group)
 
     def evaluation(self, recipe: Recipe, group: Group) -> Pieces:
         size, count = recipe.global_batch_size, len(self.data)
         batches = (list(range(first, min(first + size, count))) for first in range(0, count, size))
-        return self._load(batches, recipe, group)
+        return self._load(batches, 0, recipe, group)
 
-    def divide(self, batch: list[int], recipe: Recipe, group: Group) -> Iterator[Piece]:
+    def divide(self, batch: list[int], step: int, recipe: Recipe, group: Group) -> Iterator[Piece]:
         if self.deal:
             shares = self.deal(batch, group.size)
             own, count, spare = shares[group.rank], max(map(len, shares)), shares[0][-1][-1:]
@@ -61,23 +64,32 @@ class Rows:
             count = len(own)
         total = self._weigh(batch)
         for number, part in itertools.zip_longest(range(count), own):
+            seed = hash((recipe.seed, step, group.rank, number))
             # A rank with no rows left must still join the collectives, with rows that count nil.
-            yield Piece(part or spare, self._weigh(part or []), total, number + 1 == count)
+            yield Piece(part or spare, self._weigh(part or []), total, number + 1 == count, seed)
+
+    def __getitem__(self, piece: Piece) -> Any:
+        """Its batch, with the same noise in whichever process it is read."""
+        randomness.seed(piece.seed, 0)
+        many = getattr(self.data, "__getitems__", None)
+        rows = many(piece.indices) if many else [self.data[index] for index in piece.indices]
+        return (self.collate or default_collate)(rows)
 
     def _weigh(self, indices: list[int]) -> int:
         return len(indices) if self.weights is None else int(self.weights[indices].sum())
 
-    def _load(self, batches: Iterable[list[int]], recipe: Recipe, group: Group) -> Pieces:
-        divided = (piece for batch in batches for piece in self.divide(batch, recipe, group))
-        pieces, for_loader = itertools.tee(divided)
-        loader = DataLoader(
-            self.data,
-            batch_sampler=(piece.indices for piece in for_loader),
-            collate_fn=self.collate,
+    def _load(self, batches: Iterable[Any], start: int, recipe: Recipe, group: Group) -> Pieces:
+        steps = (self.divide(rows, step, recipe, group) for step, rows in enumerate(batches, start))
+        pieces, for_loader = itertools.tee(itertools.chain.from_iterable(steps))
+        loader: Any = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=for_loader,
+            collate_fn=as_it_is,
             num_workers=recipe.loader_workers,
             worker_init_fn=_outlast_sigterm,
             pin_memory=group.device.type == "cuda",
-            # Its own, so that starting a loader does not advance the model's random numbers.
+            # Datasets may seed generators of their own from the seed that this gives a worker.
             generator=torch.Generator().manual_seed(recipe.seed + group.rank),
         )
         return ((piece, moved(batch, group.device)) for piece, batch in zip(pieces, loader))
@@ -92,6 +104,10 @@ def shuffled(count: int, recipe: Recipe, start: int, stop: int) -> Iterator[list
             generator = torch.Generator().manual_seed(recipe.seed * 1_000_003 + epoch)
             order, current = torch.randperm(count, generator=generator).tolist(), epoch
         yield order[number * size : (number + 1) * size]
+
+
+def as_it_is(batch: Any) -> Any:
+    return batch
 
 
 def _outlast_sigterm(_worker: int) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from .recipe import BadInput
 
-FORMAT = 1
+FORMAT = 2
 # Written last and removed first: a folder without it is never loaded.
 MARKER = "complete.json"
 _NAME = re.compile(r"trainpool-step-(\d+)")
@@ -23,7 +23,7 @@ _NAME = re.compile(r"trainpool-step-(\d+)")
 class Saved(NamedTuple):
     path: Path
     progress: dict[str, Any]
-    # A mapping in it is a sample, which two executions may take to different depths.
+    # A mapping in it is a sample, of which two executions compare what both have.
     trained_from: dict[str, Any]
     execution: str
 
@@ -51,6 +51,14 @@ def whole(folder: Path) -> list[Saved]:
     return sorted(found, key=lambda saved: -saved.progress["step"])
 
 
+def before_restart() -> dict[str, Any]:
+    """What this execution's own checkpoints were trained from."""
+    top = os.environ.get("TRAINPOOL_CHECKPOINT_DIR")
+    places = [Path(top), *Path(top).glob("afresh-*")] if top and this_execution() else []
+    own = (each for place in places for each in whole(place) if each.execution == this_execution())
+    return next((each.trained_from for each in own), {})
+
+
 def choose(top: Path, trained_from: Mapping[str, Any]) -> tuple[Path, list[str]]:
     """The folder to use, and warnings. Another training's checkpoints are left as they are."""
     warnings = []
@@ -74,13 +82,20 @@ def choose(top: Path, trained_from: Mapping[str, Any]) -> tuple[Path, list[str]]
 
 
 def differences(saved: Saved, trained_from: Mapping[str, Any]) -> list[str]:
-    """A restart has the same inputs, so there a sample that differs only shows randomness."""
+    """A restart has the same inputs, so there a sample that differs only shows randomness.
+
+    A function in `trained_from` gives its value for a step.
+    """
     found, is_restart = [], saved.execution == this_execution() != ""
     for name, new in trained_from.items():
         old = saved.trained_from.get(name, new)
-        if isinstance(new, dict):
-            found += [name] * (not is_restart and any(old.get(n, v) != v for n, v in new.items()))
-        elif old != new:
+        if callable(new):
+            differs = not is_restart and old not in (new, new(saved.progress["step"]))
+        elif isinstance(new, dict):
+            differs = not is_restart and any(old.get(n, v) != v for n, v in new.items())
+        else:
+            differs = old != new
+        if differs:
             found.append(f"{name} ({old}, now {new})" if isinstance(new, (int, float)) else name)
     return found
 

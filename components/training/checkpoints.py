@@ -7,6 +7,7 @@ import copy
 import json
 import shutil
 import warnings
+import zlib
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from . import checkpoint_folders as folders
 from .checkpoint_folders import MARKER, Saved
-from .parallel import local
+from .parallel import as_bytes, local
 from .process_group import Group, cpu_group
 from .recipe import BadInput
 
@@ -27,13 +28,18 @@ _KEEP = 2
 
 
 class Checkpoints:
-    def __init__(self, folder: str, group: Group, model: Any, optimizer: Any) -> None:
+    def __init__(
+        self, folder: str, group: Group, model: Any, optimizer: Any, frozen_may_change: bool
+    ) -> None:
         """With no `folder`, it can only resume from another run's."""
         self.folder = Path(folder) if folder else None
         self._group = group
         self._model, self._optimizer = model, optimizer
-        named = model.named_parameters(remove_duplicate=False)
-        self._frozen = {name for name, parameter in named if not parameter.requires_grad}
+        named = dict(model.named_parameters(remove_duplicate=False))
+        # What training leaves as it is comes back from where it first came from, and is not saved.
+        self._frozen = {name for name, parameter in named.items() if not parameter.requires_grad}
+        self._first_sums = self._sums() if frozen_may_change and folder else {}
+        self._first_settings = _settings(optimizer)
         self._trained_from: Mapping[str, Any] = {}
         # A save in the background must not share a group with training.
         self._peers = cpu_group()
@@ -52,33 +58,39 @@ class Checkpoints:
         if not own + others:
             return None
         # A load that fails may have changed some of the state.
-        unused, state = copy.deepcopy(self._optimizer.state_dict()), self._state()
-        first = self._snapshot(state["model"], ("model",))
-        every = state["optimizer"]["state"]
+        unused = copy.deepcopy(self._optimizer.state_dict())
+        weights, fresh = get_state_dict(self._model, self._optimizer)
+        first: dict[str, Any] = {}
         for saved in own + others:
             try:
-                state["optimizer"]["state"] = _held_in(saved, every)
+                state = self._wanted(saved, weights, fresh)
+                new = {name: each for name, each in state["model"].items() if name not in first}
+                first |= self._snapshot(new, ("model",))
                 dcp.load(state, checkpoint_id=saved.path, process_group=self._peers)
             except dcp.CheckpointException as error:
                 self._group.warn(f"{saved.path} cannot be resumed from: {_cause(error, saved)}.")
                 continue
-            weights, moments = state["model"], state["optimizer"]
-            for settings, now in zip(moments["param_groups"], unused["param_groups"]):
-                # How the arithmetic is done is this run's choice.
-                settings.update({key: now[key] for key in now.keys() & {"fused"}})
-            given = {"model_state_dict": weights, "optim_state_dict": moments}
+            self._frozen -= state["model"].keys()
+            for name in first.keys() - state["model"].keys():
+                local(weights[name]).copy_(local(first[name]))
+            moments = state["optimizer"]
+            pairs = zip(fresh["param_groups"], moments["param_groups"])
+            moments["param_groups"] = [{**now, **stepped} for now, stepped in pairs]
+            given = {"model_state_dict": state["model"], "optim_state_dict": moments}
             set_state_dict(
                 self._model, self._optimizer, **given, options=StateDictOptions(strict=False)
             )
-            changed = set(folders.differences(saved, trained_from)) - {"resume_from"}
-            if changed and saved in others:
+            is_others = saved in others and self._group.rank == 0
+            if is_others and (
+                changed := {*folders.differences(saved, trained_from)} - {"resume_from"}
+            ):
                 self._group.warn(f"resume_from: that run differs in {', '.join(sorted(changed))}.")
             return saved.progress
         if other:
             raise BadInput(f"resume_from: no checkpoint in {other} can be loaded. See above.")
-        for name, value in state["model"].items():
+        for name, value in first.items():
             if torch.is_tensor(value):
-                local(value).copy_(local(first[name]))
+                local(weights[name]).copy_(local(value))
         self._optimizer.load_state_dict(unused)
         self._group.warn("no checkpoint can be read, so training starts afresh.")
         return None
@@ -88,7 +100,11 @@ class Checkpoints:
         self.wait()
         if self.folder:
             state = self._snapshot(self._state(), ())
-            record = {"trained_from": self._trained_from, "execution": folders.this_execution()}
+            known = {k: v(step) if callable(v) else v for k, v in self._trained_from.items()}
+            record = {"trained_from": known, "execution": folders.this_execution()}
+            # Some optimizers keep state among their settings.
+            stepped = _settings(self._optimizer) - self._first_settings
+            progress = {**progress, "stepped": sorted({key for _, key, _ in stepped})}
             marker = json.dumps({"version": folders.FORMAT, "progress": progress, **record})
             path = self.folder / f"trainpool-step-{step:08}"
             self._pending = self._writer.submit(self._write, state, path, marker)
@@ -112,15 +128,55 @@ class Checkpoints:
                 "a folder that holds trainpool-step-*, on a disk that all replicas see."
             )
         for saved in others[: not own]:
-            if "base_model" in folders.differences(saved, self._trained_from):
+            base = {k: v for k, v in self._trained_from.items() if k == "base_model"}
+            if folders.differences(saved, base):
                 raise BadInput(f"resume_from: {other} has another base_model. Name the same one.")
         return folder, own, others
 
     def _state(self) -> dict[str, Any]:
+        if self._first_sums:
+            sums = self._sums()
+            changed = torch.tensor([own != self._first_sums[n] for n, own in sums.items()]).int()
+            dist.all_reduce(changed, group=self._group.control)
+            self._frozen -= {name for name, count in zip(sums, changed) if count}
         model, optimizer = get_state_dict(self._model, self._optimizer)
-        # Frozen weights come back from where they first came from.
-        trained = {name: value for name, value in model.items() if name not in self._frozen}
-        return {"model": trained, "optimizer": optimizer}
+        # Where ranks differ, as in a batch norm's statistics, rank 0's are the model's.
+        trained = {name for name, each in self._model.named_parameters() if each.requires_grad}
+        kept = {
+            name: value
+            for name, value in model.items()
+            if name not in self._frozen
+            and (self._group.rank == 0 or name in trained or hasattr(value, "to_local"))
+        }
+        return {"model": kept, "optimizer": optimizer}
+
+    def _sums(self) -> dict[str, int]:
+        """Of the contents, since torch does not count a change that is made through `.data`."""
+        named = self._model.named_parameters(remove_duplicate=False)
+        own = ((name, local(each)) for name, each in named if name in self._frozen)
+        return {name: zlib.crc32(as_bytes(each)) for name, each in own}
+
+    def _wanted(self, saved: Saved, weights: dict[str, Any], fresh: Any) -> dict[str, Any]:
+        """What to load. The optimizer's settings are this run's, apart from its own notes."""
+        keys: Any = ()
+        with contextlib.suppress(Exception):  # Loading it will say what is wrong.
+            keys = dcp.FileSystemReader(saved.path).read_metadata().state_dict_metadata
+        held = {key.rpartition(".")[0] for key in keys}
+        stepped = saved.progress.get("stepped")
+        if stepped is None:
+            # Format 1 does not say which they are.
+            is_same = saved.path.parent == self.folder
+            stepped = [key for key in fresh["param_groups"][0] if is_same and key != "fused"]
+        optimizer = {
+            # An optimizer has nothing for a parameter that no step has used.
+            "state": {n: v for n, v in fresh["state"].items() if f"optimizer.state.{n}" in held},
+            "param_groups": [
+                {k: own.get(k) for k in stepped if f"optimizer.param_groups.{n}.{k}" in keys}
+                for n, own in enumerate(fresh["param_groups"])
+            ],
+        }
+        model = {n: v for n, v in weights.items() if n not in self._frozen or f"model.{n}" in keys}
+        return {"model": model, "optimizer": optimizer}
 
     def _snapshot(self, value: Any, path: tuple[Any, ...]) -> Any:
         """Into buffers that are kept: fresh memory costs more to touch than to fill."""
@@ -142,7 +198,9 @@ class Checkpoints:
                 with contextlib.suppress(OSError):
                     folders.remove(path)
             dist.barrier(self._peers)
-            dcp.save(state, checkpoint_id=path, process_group=self._peers)
+            # To copy ahead, this thread would take half a GiB of the first GPU for each rank.
+            writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
+            dcp.save(state, storage_writer=writer, process_group=self._peers)
             if is_first:
                 (path / MARKER).write_text(marker)
                 earlier = [old for old in folders.whole(path.parent) if old.path.name <= path.name]
@@ -158,16 +216,9 @@ class Checkpoints:
         return True
 
 
-def _held_in(saved: Saved, moments: dict[str, Any]) -> dict[str, Any]:
-    """An optimizer has nothing for a parameter that no step has used."""
-    try:
-        keys = dcp.FileSystemReader(saved.path).read_metadata().state_dict_metadata
-    except Exception:  # Loading it will say what is wrong.
-        return moments
-    held = {key.rpartition(".")[0] for key in keys}
-    if not any(f"optimizer.state.{name}" in held for name in moments):
-        return moments
-    return {name: own for name, own in moments.items() if f"optimizer.state.{name}" in held}
+def _settings(optimizer: Any) -> set[tuple[int, str, str]]:
+    groups = enumerate(optimizer.param_groups)
+    return {(n, k, repr(own[k])) for n, own in groups for k in own.keys() - {"params", "lr"}}
 
 
 def _cause(error: BaseException, saved: Saved | None = None) -> str:

@@ -15,6 +15,8 @@ from .recipe import BadInput
 
 def spread(model: Any, strategy: str, group: Group, gathered_as: Any = None) -> Any:
     """With `gathered_as`, FSDP sends weights in that type, and sums gradients in float32."""
+    # NCCL would give up on a rank that is still loading after ten minutes.
+    group.barrier()
     if strategy == "ddp":
         model.to(group.device)
         wrap = DistributedDataParallel
@@ -51,6 +53,10 @@ def release(model: Any) -> None:
 def local(tensor: Any) -> Any:
     """This rank's shard."""
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+
+
+def as_bytes(tensor: Any) -> Any:
+    return tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def holding_gradients(model: Any, hold: bool) -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,8 @@ import contextlib
 import gc
 import os
 import socket
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_SAY_EVERY_S = 10.0
 # Gloo can deadlock if a model's destructor is what frees a group, so none is ever freed that way.
 _KEPT: list[Any] = []
 
@@ -35,6 +37,15 @@ class Group:
     def warn(self, text: str) -> None:
         """`trainpool run` repeats such a line in its summary."""
         self.say(f"[trainpool] warning: {text}")
+
+    def told(self, items: Iterable[T], text: str) -> Iterator[T]:
+        """`hang_timeout` takes silence for a hang. `text` has a place for the count."""
+        said_at = time.monotonic()
+        for number, item in enumerate(items, 1):
+            if time.monotonic() - said_at > _SAY_EVERY_S:
+                said_at = time.monotonic()
+                self.say(text.format(number))
+            yield item
 
     def barrier(self) -> None:
         dist.barrier(self.control)

@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import random
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
 
-_PRIME = 2_147_483_647
+from . import randomness
+from .batches import as_it_is
+from .parallel import as_bytes
+from .process_group import Group
+
+_PRIME, _PART = 2_147_483_647, 256
 
 
-def of_rows(data: Any, within_s: float = 5.0) -> dict[str, Any]:
-    """Digests of more and more of the rows, spread over all of them, for as long as time lasts."""
-    count, until = len(data), time.monotonic() + within_s
-    found: dict[str, Any] = {"count": count}
-    digest = hashlib.sha256()
-    with _same_randomness():
-        for number in range(1, count + 1):
-            _feed(digest, data[number * _PRIME % count])
-            if number.bit_length() > (number - 1).bit_length() or number == count:
-                found[str(number)] = digest.hexdigest()[:16]
-            if time.monotonic() > until:
-                break
-    # Rows that change with each reading say nothing.
-    again = hashlib.sha256()
-    with _same_randomness():
-        for number in range(1, min(count, 8) + 1):
-            _feed(again, data[number * _PRIME % count])
-    is_steady = found.get(str(min(count, 8))) == again.hexdigest()[:16]
-    return found if is_steady else {"count": count}
+@dataclass(frozen=True)
+class _Parts:
+    """Each is spread over all the rows, and is read with the same random numbers every time."""
+
+    data: Any
+
+    def __getitem__(self, first: int) -> str:
+        count, digest = len(self.data), hashlib.sha256()
+        with randomness.undisturbed():
+            randomness.seed(first)
+            for number in range(first, min(first + _PART, count)):
+                feed(digest, self.data[(number + 1) * _PRIME % count])
+        return digest.hexdigest()[:16]
+
+
+def of_some_rows(data: Any) -> dict[str, Any]:
+    """Their number, and a digest unless they change with each reading."""
+    found: dict[str, Any] = {"count": len(data)}
+    if (digest := _Parts(data)[0]) == _Parts(data)[0]:
+        found[str(min(len(data), _PART))] = digest
+    return found
+
+
+def of_rows(data: Any, workers: int, group: Group) -> dict[str, Any]:
+    """The ranks share the reading, and the result does not depend on their number."""
+    found = of_some_rows(data)
+    if not group.least(len(found) > 1):
+        return {"count": len(data)}
+    own = range(_PART * (group.rank + 1), len(data), _PART * group.size)
+    parts: Any = _Parts(data)
+    loader = DataLoader(parts, None, sampler=own, num_workers=workers, collate_fn=as_it_is)
+    read = group.told(loader, f"comparing the rows: part {{:,}} of {len(own):,}")
+    total = torch.tensor(sum(int(digest, 16) for digest in read) % 2**48)
+    dist.all_reduce(total, group=group.control)
+    return {**found, "the rest": int(total) % 2**48}
 
 
 def of_weights(model: Any) -> dict[str, Any]:
@@ -47,30 +68,11 @@ def of_weights(model: Any) -> dict[str, Any]:
     return {"sum": f"{total:.4g}"}
 
 
-@contextlib.contextmanager
-def _same_randomness() -> Iterator[None]:
-    """Training must then draw the numbers that it would have drawn."""
-    before = swap_randomness(None)
-    yield
-    swap_randomness(before)
-
-
-def swap_randomness(new: Any) -> Any:
-    """Returns the state of Python's, numpy's and torch's generators, and sets the new one."""
-    old = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    if new:
-        random.setstate(new[0])
-        numpy.random.set_state(new[1])
-        torch.set_rng_state(new[2])
-    return old
-
-
-def _feed(digest: Any, value: Any, depth: int = 0) -> None:
+def feed(digest: Any, value: Any, depth: int = 0) -> None:
     if torch.is_tensor(value):
-        dense = value.detach().to_dense().cpu().contiguous().flatten()
-        digest.update(dense.view(torch.uint8).numpy().tobytes())
+        digest.update(as_bytes(value))
     elif isinstance(value, numpy.ndarray) and value.dtype == object:
-        _feed(digest, value.tolist(), depth + 1)
+        feed(digest, value.tolist(), depth + 1)
     elif hasattr(value, "tobytes"):
         digest.update(value.tobytes())
     elif isinstance(value, (str, bytes, int, float)):
@@ -80,4 +82,4 @@ def _feed(digest: Any, value: Any, depth: int = 0) -> None:
             value if isinstance(value, (Mapping, list, tuple)) else getattr(value, "__dict__", ())
         )
         for part in parts.values() if isinstance(parts, Mapping) else parts:
-            _feed(digest, part, depth + 1)
+            feed(digest, part, depth + 1)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import random
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
-from . import samples
+from . import randomness, samples
 from .batches import Pieces, Rows, moved
 from .process_group import Group
 from .recipe import BadInput, Recipe
-
-_SAY_EVERY_S = 10.0
 
 
 def is_stream(data: Any) -> bool:
@@ -29,11 +27,13 @@ class Stream:
     def __init__(
         self, name: str, opened: Callable[[], Any], collate: Any, recipe: Recipe, group: Group
     ) -> None:
-        self._name, self._opened, self._collate = name, opened, collate or default_collate
+        self._name, self._opened, self._collate = name, opened, collate
         self._recipe, self._group = recipe, group
         # How many batches to evaluate on. The training rows may have no end.
         self._most: int | None = None
-        self.sample = samples.of_rows(next(self._batches(0)), float("inf"))
+        self.sample = samples.of_some_rows(next(self._batches(0)))
+        # How many batches have been trained on, and on rank 0 their digest.
+        self._step, self._digest = 0, hashlib.sha256()
         if not group.least(group.decided_by_first(lambda: self.sample) == self.sample):
             raise BadInput(
                 f"{name}: the ranks read different rows. Give each the whole stream, with a fixed "
@@ -44,25 +44,42 @@ class Stream:
         def count() -> int:
             return sum(1 for _ in self._told(self._batches(0), "counting (max_steps skips this)"))
 
-        self._most = recipe.max_steps or recipe.epochs * self._group.decided_by_first(count)
+        self._most = (
+            self._most or recipe.max_steps or recipe.epochs * self._group.decided_by_first(count)
+        )
         return self._most
 
     def training(self, recipe: Recipe, group: Group, start: int, stop: int) -> Pieces:
-        batches = itertools.chain.from_iterable(map(self._batches, itertools.count()))
+        batches = self._noted()
         for _ in self._told(itertools.islice(batches, start), "skipping what was trained on"):
             pass
-        return self._pieces(itertools.islice(batches, stop - start))
+        group.barrier()
+        return self._pieces(itertools.islice(batches, stop - start), start)
 
     def evaluation(self, recipe: Recipe, group: Group) -> Pieces:
-        return self._pieces(
-            self._told(itertools.islice(self._batches(0), self._most), "evaluating")
-        )
+        batches = itertools.islice(self._batches(0), self._most)
+        return self._pieces(self._told(batches, "evaluating"), 0)
 
-    def _pieces(self, batches: Iterator[list[Any]]) -> Pieces:
-        for batch in batches:
-            for piece in Rows(batch).divide(list(range(len(batch))), self._recipe, self._group):
-                rows = [batch[index] for index in piece.indices]
-                yield piece, moved(self._collate(rows), self._group.device)
+    def digest(self, step: int) -> str:
+        """Of all the rows up to that step. For a checkpoint of an earlier run, they are read."""
+        if step != self._step:
+            for _ in self._told(itertools.islice(self._noted(), step), "comparing the rows"):
+                pass
+        return self._digest.hexdigest()[:16]
+
+    def _noted(self) -> Iterator[list[Any]]:
+        self._digest = hashlib.sha256()
+        batches = itertools.chain.from_iterable(map(self._batches, itertools.count()))
+        for self._step, batch in enumerate(batches, 1):
+            if self._group.rank == 0:
+                samples.feed(self._digest, batch)
+            yield batch
+
+    def _pieces(self, batches: Iterator[list[Any]], start: int) -> Pieces:
+        for step, batch in enumerate(batches, start):
+            rows = Rows(batch, self._collate)
+            for piece in rows.divide(list(range(len(batch))), step, self._recipe, self._group):
+                yield piece, moved(rows[piece], self._group.device)
 
     def _batches(self, epoch: int) -> Iterator[list[Any]]:
         """With random numbers of their own, so that a shuffle is the same on every rank."""
@@ -74,9 +91,9 @@ class Stream:
         )
         rows = self._rows(epoch)
         for number in itertools.count():
-            others = samples.swap_randomness(own)
+            others = randomness.swap(own)
             batch = list(itertools.islice(rows, size))
-            own = samples.swap_randomness(others)
+            own = randomness.swap(others)
             if not batch and not number:
                 raise BadInput(f"{self._name}: your function must give new rows at each call.")
             if not batch:
@@ -90,10 +107,4 @@ class Stream:
         yield from data
 
     def _told(self, batches: Iterator[Any], doing: str) -> Iterator[Any]:
-        """`hang_timeout` takes silence for a hang."""
-        said_at = time.monotonic()
-        for number, batch in enumerate(batches, 1):
-            if time.monotonic() - said_at > _SAY_EVERY_S:
-                said_at = time.monotonic()
-                self._group.say(f"{self._name}: {doing}: {number:,} batches")
-            yield batch
+        return self._group.told(batches, f"{self._name}: {doing}: {{:,}} batches")

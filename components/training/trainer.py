@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import parallel
+from . import parallel, randomness
 from .batches import Piece, Pieces
 from .checkpoint_folders import outlasts_execution
 from .process_group import Group
@@ -79,13 +79,14 @@ class Trainer:
         held_out: Any = None,
         eval_every: int = 0,
         loss_before: float | None = None,
+        frozen_may_change: bool = True,
     ) -> int:
         """Train to the last step, from the newest checkpoint if there is one. Returns the steps.
 
         `trained_from` names all that the result depends on besides the recipe, on rank 0.
         """
         recipe, group = self._recipe, self._group
-        steps, checkpoints = rows.steps(recipe), self._checkpoints()
+        steps, checkpoints = rows.steps(recipe), self._checkpoints(frozen_may_change)
         self.start = self._resume(checkpoints, {**recipe.deciding, **trained_from}, steps)
         # Then a later run can go on from the very end.
         saves_last = group.decided_by_first(outlasts_execution)
@@ -137,7 +138,7 @@ class Trainer:
         """What the loss function gives for this rank's share of the rows."""
         self.model.eval()
         for piece, batch in rows.evaluation(self._recipe, self._group):
-            yield piece, self._forward(batch)
+            yield piece, self._forward(piece, batch)
         parallel.release(self._own)
 
     @torch.no_grad()
@@ -179,14 +180,12 @@ class Trainer:
     def _step(self, step: int, steps: int, pieces: Pieces) -> torch.Tensor:
         """Returns this rank's share of the step's mean loss."""
         recipe, group = self._recipe, self._group
-        # Dropout then repeats after a resume, with no generator state to save.
-        _seed(hash((recipe.seed, step, group.rank)) % 2**32, group.device)
         for settings, rate in zip(self._optimizer.param_groups, self._rates):
             settings["lr"] = rate * recipe.rate_factor(step - 1, steps)
         share = torch.zeros((), device=group.device)
         for piece, batch in pieces:
             with parallel.holding_gradients(self._loss, not piece.last):
-                loss = self._forward(batch)["loss"] * (piece.weight / piece.total)
+                loss = self._forward(piece, batch)["loss"] * (piece.weight / piece.total)
                 # Gradients are averaged over ranks, and the shares must be summed.
                 scaled = self._scaler.scale(loss * group.size)
                 if self._unused:
@@ -206,7 +205,8 @@ class Trainer:
         self._optimizer.zero_grad()
         return share
 
-    def _forward(self, batch: Any) -> Mapping[str, Any]:
+    def _forward(self, piece: Piece, batch: Any) -> Mapping[str, Any]:
+        randomness.seed(piece.seed, 1)
         with self._autocast():
             values: dict[str, Any] = self._loss(batch)
         if not torch.is_tensor(values.get("loss")) or values["loss"].dim():
@@ -216,7 +216,7 @@ class Trainer:
     def _autocast(self) -> Any:
         return torch.autocast(self._group.device.type, self._dtype, enabled=bool(self._dtype))
 
-    def _checkpoints(self) -> Any:
+    def _checkpoints(self, frozen_may_change: bool) -> Any:
         folder = os.environ.get("TRAINPOOL_CHECKPOINT_DIR", "")
         if not folder:
             self._group.say("no place for checkpoints: after a restart, training starts over")
@@ -224,7 +224,7 @@ class Trainer:
                 return None
         from .checkpoints import Checkpoints
 
-        return Checkpoints(folder, self._group, self.model, self._optimizer)
+        return Checkpoints(folder, self._group, self.model, self._optimizer, frozen_may_change)
 
     def _resume(self, checkpoints: Any, trained_from: Mapping[str, Any], steps: int) -> int:
         progress = checkpoints and checkpoints.resume(trained_from, self._recipe.resume_from)
@@ -244,9 +244,3 @@ class Trainer:
 
     def _on_sigterm(self, _number: int, _frame: object) -> None:
         self._preempted = True
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

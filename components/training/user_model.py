@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from . import samples
 from .batches import Rows
-from .checkpoint_folders import outlasts_execution
+from .checkpoint_folders import before_restart, outlasts_execution
 from .parallel import full_state
 from .process_group import Group, joined
 from .recipe import BadInput, Recipe
@@ -59,9 +59,8 @@ def _run(
     held_out = rows("eval_dataset") if inputs["eval_dataset"] else training
     optimizer = user.get("optimizer", torch.optim.AdamW)
     model, trained_from = user["model"](), {"options": _digest(inputs["options"])}
-    if group.rank == 0 and (outlasts_execution() or recipe.resume_from):
-        is_read = isinstance(training, Stream)
-        trained_from["the rows"] = training.sample if is_read else samples.of_rows(training.data)
+    if group.decided_by_first(lambda: outlasts_execution() or recipe.resume_from):
+        trained_from |= _about_rows(training, recipe, group)
         trained_from["the first weights"] = samples.of_weights(model)
     trainer = Trainer(model, user["loss"], recipe, group, optimizer, reporter=reporter)
     steps = trainer.fit(training, trained_from)
@@ -75,6 +74,14 @@ def _run(
         for name, value in means.items():
             inputs["metrics"].log_metric(name, value)
     return means["loss"]
+
+
+def _about_rows(rows: Any, recipe: Recipe, group: Group) -> dict[str, Any]:
+    if isinstance(rows, Stream):
+        return {"the rows": rows.sample, "the stream": rows.digest, "steps": rows.steps(recipe)}
+    # A restart has the same rows, and reading them all takes as long as an epoch's loading.
+    known = group.decided_by_first(lambda: before_restart().get("the rows"))
+    return {"the rows": known or samples.of_rows(rows.data, recipe.loader_workers, group)}
 
 
 def _export(user: Mapping[str, Any], model: Any, path: str, recipe: Recipe, group: Group) -> None:

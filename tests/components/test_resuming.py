@@ -1,14 +1,24 @@
 """A checkpoint is resumed from only by the training that it belongs to. One rank, in process."""
 
+import itertools
 import os
+import random
 import resource
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from kfp import dsl
+from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
 
-from trainpool.components.training.recipe import BadInput
+from tests import released
+from trainpool.components.training.batches import Rows
+from trainpool.components.training.process_group import Group
+from trainpool.components.training.recipe import BadInput, Recipe
 from trainpool.components.training.user_model import train_and_export
 
 pytestmark = pytest.mark.slow
@@ -35,7 +45,7 @@ def train(monkeypatch, capsys):
     Path("rows.txt").write_text(" ".join(str(n / 40) for n in range(40)))
     Path("base.txt").write_text("0.5")
 
-    def run(folder="saved", execution=None, loss=loss, **settings):
+    def run(folder="saved", execution=None, loss=loss, own={}, **settings):
         """Returns the loss, and what it printed."""
         os.makedirs(folder, exist_ok=True)
         Path(folder, ".trainpool-inputs.json").touch()
@@ -45,7 +55,7 @@ def train(monkeypatch, capsys):
         inputs |= {"model": dsl.Model(uri="model"), "metrics": dsl.Metrics(uri="metrics")}
         inputs |= {"max_steps": 6, "global_batch_size": 8, "checkpoint_every_steps": 2, **settings}
         try:
-            result = train_and_export({"model": model, "dataset": rows, "loss": loss}, inputs)
+            result = train_and_export({"model": model, "dataset": rows, "loss": loss} | own, inputs)
         finally:
             if torch.distributed.is_initialized():
                 torch.distributed.destroy_process_group()
@@ -128,3 +138,119 @@ def test_a_save_that_fails_does_not_end_the_training(train):
 
 def test_a_loss_written_for_ddps_wrapper_still_works(train):
     assert train(loss=lambda network, batch: loss(network.module, batch))[0] == train("other")[0]
+
+
+class Noisy(Sequence):
+    def __len__(self):
+        return 600
+
+    def __getitem__(self, number):
+        x = float(Path("base.txt").read_text()) if number == 400 else 0.0
+        return torch.tensor([x, random.random(), numpy.random.rand(), torch.rand(()).item()])
+
+
+def averaged():
+    made = torch.nn.ModuleDict({name: torch.nn.Linear(4, 1) for name in ("own", "mean", "still")})
+    made.mean.requires_grad_(False), made.still.requires_grad_(False)
+    return made
+
+
+def averaging_loss(network, batch):
+    if network.training:
+        network.mean.weight.data.lerp_(network.own.weight.data, 0.3)
+    noise = random.random() + numpy.random.rand() + torch.rand(())
+    return (network.own(batch) + network.mean(batch) + network.still(batch) - noise).square().mean()
+
+
+AVERAGING = {"model": averaged, "dataset": lambda _: Noisy(), "loss": averaging_loss}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_frozen_weights_that_change_and_all_noise_come_through(train, workers):
+    expected = train(own=AVERAGING)[0]
+    assert train(own=AVERAGING) == (expected, "resumed from step 6\n")
+    shutil.rmtree("saved/trainpool-step-00000006")
+    result, said = train(own=AVERAGING, loader_workers=workers)
+    assert "resumed from step 4" in said and result == expected
+    keys = FileSystemReader("saved/trainpool-step-00000006").read_metadata().state_dict_metadata
+    saved = {key for key in keys if key.startswith("model.")}
+    assert saved == {"model.own.weight", "model.own.bias", "model.mean.weight"}
+
+
+def test_no_two_ranks_steps_or_generators_draw_the_same():
+    drawn, recipe = [], Recipe(global_batch_size=8, micro_batch_size=2)
+    Path("base.txt").write_text("0")
+    for rank, start in itertools.product((0, 1), (0, 2)):
+        group = Group(rank, 2, 0, torch.device("cpu"), None)
+        drawn += [batch for _, batch in Rows(Noisy()).training(recipe, group, start, start + 2)]
+    assert len(torch.cat(drawn)[:, 1:].unique()) == 4 * 8 * 3
+
+
+def test_one_changed_row_among_many_noisy_ones_is_seen(train):
+    train(own=AVERAGING)
+    Path("base.txt").write_text("0.6")
+    assert "it differs in the rows" in train(own=AVERAGING)[1]
+
+
+def test_a_stream_is_compared_as_far_as_it_was_trained_on(train):
+    own = {"dataset": lambda _: iter(rows(_)), "model": lambda: torch.nn.Linear(1, 1)}
+    expected = train(own=own, max_steps=4)[0]
+    shutil.rmtree("saved/trainpool-step-00000004")
+    result, said = train(own=own, max_steps=4)
+    assert "resumed from step 2" in said and result == expected
+    assert "resumed from step 4" in train(own=own, max_steps=4)[1]
+    Path("rows.txt").write_text(Path("rows.txt").read_text().replace("0.775", "0.776"))
+    assert "it differs in the stream" in train(own=own, max_steps=4)[1]
+
+
+class Counting(torch.optim.AdamW):
+    """As Prodigy does, it keeps state among its settings."""
+
+    def step(self, closure=None):
+        self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+        self.param_groups[0]["lr"] *= self.param_groups[0]["count"]
+        super().step()
+
+
+def test_resume_from_takes_new_settings_and_keeps_the_optimizers_own(train):
+    def run(folder, decay, **settings):
+        own = {"optimizer": lambda weights, rate: Counting(weights, rate, weight_decay=decay)}
+        own["loss"] = lambda network, batch: loss(network, batch) * 0
+        train(folder, own=own, learning_rate=0.01, **settings)
+        return load_file("model/model.safetensors")["1.weight"]
+
+    before = run("saved", 0.0)
+    after = run("longer", 0.5, max_steps=8, resume_from="saved")
+    torch.testing.assert_close(after, before * (1 - 0.07 * 0.5) * (1 - 0.08 * 0.5))
+
+
+def test_resume_from_may_add_momentum(train):
+    def run(folder, momentum, **settings):
+        own = {"optimizer": lambda weights, rate: torch.optim.SGD(weights, rate, momentum)}
+        return train(folder, own=own, **settings)[0]
+
+    run("saved", 0.0)
+    plain, fast = (run(f"with {m}", m, max_steps=9, resume_from="saved") for m in (0.0, 0.9))
+    assert fast < plain == run("whole", 0.0, max_steps=9)
+
+
+def test_the_writer_leaves_the_gpu_alone(train, monkeypatch):
+    """Its thread has chosen no GPU, so every rank would open the first."""
+    copying_ahead, real = [], FileSystemWriter.write_data
+
+    def write_data(self, *given):
+        copying_ahead.append(self.per_thread_copy_ahead)
+        return real(self, *given)
+
+    monkeypatch.setattr(FileSystemWriter, "write_data", write_data)
+    train()
+    assert copying_ahead == [0, 0, 0]
+
+
+@pytest.mark.parametrize("inputs", [{}, {"folder": "other", "resume_from": "saved"}])
+def test_a_checkpoint_of_format_1_resumes(train, inputs):
+    shutil.copytree(Path(released.__file__).with_name("checkpoint_format_1"), "saved")
+    result, said = train(**inputs)
+    assert "resumed from step 4" in said and "differs" not in said
+    # What the run of commit 6732eb6 that wrote it ended with.
+    assert result == pytest.approx(1.5424742, abs=1e-6)
