@@ -75,7 +75,7 @@ def on_cpu() -> Iterator[str]:
     old = measured([*env, "PYTHONPATH=released", OURS / "python"], "ours", model)
     theirs = measured([*env, PEERS / "python"], "trl", model, "rows=1")
     yield row("`finetune` on a CPU", rate, RELEASED, old[0], -1.8, "tokens/s")
-    yield row("The same", rate, "TRL, with no padding", theirs[0], unit="tokens/s")
+    yield row("The same", rate, "TRL, with no padding", theirs[0], -1.5, "tokens/s")
     yield row("The same, peak memory", peak, RELEASED, old[1], 0.6, "GiB")
 
 

@@ -9,17 +9,18 @@ from trainpool.components.recipe_inputs import with_recipe
 from trainpool.planning.images import TUNING_IMAGE
 
 PACKAGES = [
-    "torch>=2.4",
+    "torch>=2.6",
     "transformers>=4.56",
     "peft>=0.17",
     "datasets>=3",
     "pyarrow>=15",
-    "beautifulsoup4>=4.11",
     "openpyxl>=3.1",
     "bitsandbytes>=0.48",
+    "sentencepiece",
+    "protobuf",
 ]
 _NOT_NEEDED = ["training/user_model", "training/samples", "training/streams"]
-_FOR_CLASSIFIERS = "classifier labelled"
+_FOR_CLASSIFIERS = "classifier labelled labels"
 _FOR_CAUSAL = "causal sft head attention shapes chats masks templates tokenizing"
 
 
@@ -46,7 +47,7 @@ def finetune_causal(
     completion_column: str = "",
     messages_column: str = "",
     eval_fraction: float = 0.1,
-    max_length: int = 1024,
+    max_length: int = 0,
     lora_rank: int = 16,
     lora_alpha: int = 32,
     lora_dropout: float = 0.05,
@@ -74,7 +75,7 @@ def finetune_causal(
         completion_column: The answer to the prompt. Default: `completion`.
         messages_column: A chat, whose assistant turns are learned. Default: `messages`.
         eval_fraction: The share of the rows that is held out.
-        max_length: Longer rows are cut to this many tokens, with a warning.
+        max_length: Above 0, longer rows are cut to this many tokens. With 0, each must fit whole.
         lora_rank: The rank of the adapters.
         lora_alpha: Their scale is this over the rank.
         lora_dropout: On the adapters' input.
@@ -93,7 +94,7 @@ def finetune_causal(
 
     Returns:
         loss_before: The base model's mean loss on a token of the held-out answers.
-        loss_after: The same after training.
+        loss_after: The same for `model`, as it is loaded from its files.
     """
     inputs = dict(locals())
     from trainpool.components.llm.causal import CausalRun
@@ -150,7 +151,7 @@ def finetune_classes(
         label_column: Its label, as a name or a number. Default: `label`.
         prompt_template: Makes the text from columns, such as `{title}: {body}`.
         eval_fraction: The share of the rows that is held out.
-        max_length: Longer texts are cut to this many tokens, with a warning.
+        max_length: Longer texts are cut to this many tokens. With 0, each must fit whole.
         method: `full` to train every weight, `lora`, or `qlora` for adapters on a 4-bit model.
         lora_rank: The rank of the adapters.
         lora_alpha: Their scale is this over the rank.

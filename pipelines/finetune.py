@@ -50,7 +50,7 @@ def finetune(
     completion_column: str = "",
     messages_column: str = "",
     prompt_template: str = "",
-    max_length: int = 1024,
+    max_length: int = 0,
     report_to: str = "none",
 ) -> Outputs:
     tuned = components.finetune(

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import peft
@@ -18,6 +18,7 @@ from peft.tuners import lora
 from ..training.recipe import BadInput
 from .base import is_for_text
 
+LINEAR = torch.nn.Linear, transformers.Conv1D
 # Linear layers that compute something else, and models whose kernels read `out_proj` themselves.
 _UNFIT, _MAMBA = re.compile("Router|Grouped"), re.compile("mamba|falcon_h1|nemotron_h")
 # On import it says that it has no kernel from the Hub, which nothing here needs.
@@ -31,7 +32,7 @@ def config(outline: Any, inputs: Mapping[str, Any]) -> Any:
     layers = {
         name: module
         for name, module in outline.named_modules()
-        if isinstance(module, (torch.nn.Linear, transformers.Conv1D))
+        if isinstance(module, LINEAR)
         and (module is not head if head else module in body)
         and is_for_text(name)
         and not _UNFIT.search(type(module).__name__)
@@ -88,6 +89,29 @@ def adapted(model: Any, settings: Any, name: str, folder: str) -> Any:
     return whole
 
 
+@torch.no_grad()
+def untrained(weight: Any, tokens: Sequence[int]) -> list[int]:
+    """Those whose row in the output layer is nearly another's, the mean, or zero.
+
+    No change to the layers before it can then make the model choose them.
+    """
+    own, some = weight[list(tokens)].float(), weight[:: len(weight) // 4096 + 1].float()
+    mean = some.mean(0)
+    close = (some - mean).norm(dim=1).median() / 5
+    others = [*weight.split(8192), torch.stack([mean, mean * 0])]
+    counts: Any = sum((torch.cdist(own, rows.float()) < close).sum(1) for rows in others)
+    return [token for token, count in zip(tokens, counts.tolist()) if count > 1]
+
+
+def token_rows(model: Any) -> dict[str, tuple[list[int], Any]]:
+    """For each weight of which some rows are trained, their numbers and their values."""
+    named = ((n, m.token_adapter) for n, m in model.named_modules() if hasattr(m, "token_adapter"))
+    return {
+        f"{name}.weight": (own.token_indices["default"], own.trainable_tokens_delta["default"])
+        for name, own in named
+    }
+
+
 def first_weights(model: Any, seed: int) -> Iterator[tuple[Any, Any]]:
     """Each adapter's weight and its value, drawn as peft does, but the same on any device."""
     generator = torch.Generator().manual_seed(seed)
@@ -109,9 +133,23 @@ class _Linear(lora.Linear):
 
     def forward(self, x: Any, *_: Any, **__: Any) -> Any:
         result = self.base_layer(x)
-        low = self.lora_A["default"](self.lora_dropout["default"](x)) * self.scaling["default"]
+        dropout, scale = self.lora_dropout["default"], self.scaling["default"]
+        share = getattr(dropout, "p", 0) if self.training else 0
+        if 0 < share < 0.25 and x.is_cpu and not torch.compiler.is_compiling():
+            low = self.lora_A["default"](thinned(x, share)) * (scale / (1 - share))
+        else:
+            low = self.lora_A["default"](dropout(x)) * scale
         up: Any = self.lora_B["default"].weight
         return torch.addmm(result.flatten(0, -2), low.flatten(0, -2), up.T).view(result.shape)
+
+
+def thinned(x: Any, share: float) -> Any:
+    """Dropout with no scaling. A CPU draws slowly, so only the gaps between the zeros are drawn."""
+    mean = x.numel() * share
+    gaps = torch.empty(int(mean + 8 * mean**0.5) + 16, dtype=torch.int64).geometric_(share)
+    places = gaps.cumsum(0) - 1
+    places = places[: int(torch.searchsorted(places, x.numel()))]
+    return x.flatten().index_fill(0, places, 0).view(x.shape)
 
 
 def _called(names: Iterable[str], targets: Iterable[str]) -> set[str]:

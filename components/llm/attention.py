@@ -94,7 +94,7 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
         return _varlen(query, key, value, window, more.get("scaling")), None
     if layout.own == "sdpa":
         attend = transformers.AttentionInterface()["sdpa"]
-        if query.is_cuda and key.shape[1] < query.shape[1]:
+        if not query.is_cpu and key.shape[1] < query.shape[1]:
             # With fewer heads of keys, float32 and older GPUs have only the quadratic kernel.
             key, value = _repeated(query, key, value)
             module = types.SimpleNamespace(is_causal=True)

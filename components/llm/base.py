@@ -29,10 +29,12 @@ _SMALL, PART_BYTES = 16 << 20, 2 << 30
 class Base:
     def __init__(self, folder: str, kind: str = CAUSAL, **settings: Any) -> None:
         """`settings` change the model's config. Only the config is read here."""
-        self.folder, self.kind, self._settings = folder, kind, settings
+        self.folder, self.kind, self.settings = folder, kind, settings
         self.config = models.load("AutoConfig", folder, **settings)
         # The weights that its files lack, which start at random.
         self.missing: set[str] = set()
+        # For a head of another size, the rows of the base's own with which it starts.
+        self.kept_rows: list[int] = []
 
     @property
     def is_quantized(self) -> bool:
@@ -77,12 +79,30 @@ class Base:
             use_kernels=False,
             ignore_mismatched_sizes=self.kind != CAUSAL,
             output_loading_info=True,
-            **self._settings,
+            **self.settings,
             **options,
         )
-        resized = (key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
+        resized = {key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]}
         self.missing |= {*found["missing_keys"], *resized}
+        self._refuse_gaps(model)
+        for name in resized if self.kept_rows else ():
+            if not (new := tensors(model)[name]).is_meta:
+                old = tensors(Base(self.folder, self.kind).part([name]))[name]
+                new.data[: len(self.kept_rows)] = old.data[self.kept_rows]
         return model
+
+    def _refuse_gaps(self, model: Any) -> None:
+        gaps = self.missing
+        if self.kind != CAUSAL:
+            # BERT's pooler serves only the head.
+            body = f"{model.base_model_prefix}."
+            gaps = {name for name in gaps if name.startswith(body) and ".pooler." not in name}
+        if gaps:
+            raise BadInput(
+                f"base_model: its files lack {len(gaps)} of its weights, or have them in another "
+                f"size, such as {min(gaps)}. They would be random. Save the whole model again, or "
+                "name another."
+            )
 
     def parts(self, most_bytes: float) -> list[list[str]]:
         """The names of the weights, in groups. Blocks and tied weights are not divided."""
@@ -101,7 +121,7 @@ class Base:
             size += own
         return parts
 
-    def part(self, names: Collection[str]) -> Any:
+    def part(self, names: Collection[str], dtype: Any = "auto") -> Any:
         """The model as its files have it, with all but these weights on the meta device."""
         wanted = set(names)
         places = {name: "cpu" if name in wanted else "meta" for name in tensors(self.outline)}
@@ -109,7 +129,7 @@ class Base:
         logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            model = self.load("auto", device_map=places if "meta" in places.values() else None)
+            model = self.load(dtype, device_map=places if "meta" in places.values() else "cpu")
         vars(model).pop("hf_device_map", None)
         return model
 
@@ -132,7 +152,7 @@ def tensors(model: Any) -> dict[str, Any]:
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     ]
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in named}
+    return {re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name): each for name, each in named}
 
 
 def is_for_text(name: str) -> bool:

@@ -46,7 +46,7 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, (dict, list, int, float)):
         return getattr(value, "written", "") or json.dumps(value, ensure_ascii=False, default=str)
-    # A workbook keeps a date as its midnight.
+    # pandas keeps a date as its midnight.
     return str(value).removesuffix(" 00:00:00")
 
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..training.batches import Piece, Rows, moved
 from ..training.recipe import BadInput
 from .base import Base
-from .labelled import LabelledPreparation, in_order
+from .checking import Score
+from .labelled import LabelledPreparation
+from .labels import in_order, key_of
 from .run import Run
 from .store import Tokens, padded
 
 _KIND = "AutoModelForSequenceClassification"
 # A larger matrix is more than a platform's metadata should hold.
 _MOST_SHOWN = 50
+# How many rows show which of its own labels a head gives to each of the data's.
+_TRIED = 256
 
 
 class Classes:
@@ -27,7 +32,7 @@ class Classes:
 
     def __init__(self, numbers: list[int], sample: Any, model: Any) -> None:
         """`numbers` has the model's number for each stored one."""
-        self.model, self.sample, self._numbers = model, sample, numbers
+        self.model, self.sample, self.numbers = model, sample, numbers
 
     def logits_bytes(self, _tokens: int) -> int:
         return 0
@@ -35,7 +40,7 @@ class Classes:
     def collate(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         inputs = padded([row.ids[:-1] for row in rows], self.model.config.pad_token_id)
         # The rows of a trial end with a token in place of a label.
-        labels = [self._numbers[row.ids[-1] % len(self._numbers)] for row in rows]
+        labels = [self.numbers[row.ids[-1] % len(self.numbers)] for row in rows]
         return {"inputs": inputs, "labels": torch.tensor(labels)}
 
     def outputs(self, batch: Any) -> Any:
@@ -43,8 +48,7 @@ class Classes:
 
     def __call__(self, _model: Any, batch: Any) -> Any:
         logits, labels = self.outputs(batch).float(), batch["labels"]
-        # Each row's place in the confusion matrix.
-        self.cells = labels * len(self._numbers) + logits.argmax(1)
+        self.chosen = logits.argmax(1)
         return torch.nn.functional.cross_entropy(logits, labels)
 
 
@@ -55,27 +59,15 @@ class ClassifierRun(Run):
         return Base(folder, _KIND)
 
     def train(self) -> dict[str, Any]:
-        stored, tokenizer = self.prepared.training, self.tokenizer
-        names = in_order(self.prepared.labels)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        tokenizer.padding_side, tokenizer.model_max_length = "right", self.prepared.length
-        if tokenizer.pad_token_id is None:
-            raise BadInput("base_model: its tokenizer has no token to pad with. Name another.")
-        base = Base(
-            self.folder,
-            _KIND,
-            id2label=dict(enumerate(names)),
-            label2id={name: number for number, name in enumerate(names)},
-            problem_type="single_label_classification",
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        numbers = [names.index(name) for name in self.prepared.labels]
-        sample = stored[int(stored.lengths.argmax())].ids
-        self.load(base, functools.partial(Classes, numbers, sample))
-        facts, matrix = self.fit(), self._confusion(len(names))
+        names = self._set_up()
+        facts = self.fit()
+        numbers, found = self.save(facts, True)
+        self.after.labels[numbers] = found.labels
+        matrix = self._confusion(self.after)
         right, seen = matrix.diag().double(), matrix.sum(0) + matrix.sum(1)
         facts["accuracy"] = float(right.sum() / matrix.sum())
-        facts["f1"] = float((2 * right / seen)[seen > 0].mean())
+        # Over the labels of the data, so that one which no held-out row has counts as 0.
+        facts["f1"] = float((2 * right / seen.clamp(min=1))[self.objective.numbers].mean())
         self.group.say(f"held-out accuracy {facts['accuracy']:.4f}, f1 {facts['f1']:.4f}")
         names, counts = _commonest(names, matrix)
         self.inputs["confusion_matrix"].log_confusion_matrix(names, counts)
@@ -86,15 +78,94 @@ class ClassifierRun(Run):
         self.hand_back(facts, True, {"Confusion matrix": table})
         return facts
 
-    def _confusion(self, count: int) -> Any:
+    def score(self, rows: Rows) -> Score:
+        labels = torch.zeros(len(rows.data), dtype=torch.int64)
+
+        def note(piece: Piece) -> None:
+            if piece.weight:
+                labels[piece.indices] = self.objective.chosen.cpu()
+
+        loss = self.trainer.evaluate(rows, note)["loss"]
+        dist.all_reduce(labels, group=self.group.control)
+        return Score(loss, labels.numpy())
+
+    def score_plainly(self, model: Any, rows: Sequence[Tokens]) -> Score:
+        # By the names in its own config.
+        numbers = [model.config.label2id[name] for name in self.prepared.labels]
+        plain, losses, labels = Classes(numbers, None, model), [], []
+        for row in self.group.told(rows, "checking row {:,}"):
+            losses.append(float(plain(model, moved(plain.collate([row]), self.group.device))))
+            labels.append(int(plain.chosen))
+        return Score(float(np.mean(losses)), np.array(labels))
+
+    def has_diverged(self, before: Score, after: Score) -> bool:
+        """A few wrong answers that are very sure raise the loss of a good classifier too."""
+        old, new = self._confusion(before), self._confusion(after)
+        is_better = new.trace() > max(old.trace(), new.sum(1).max())
+        return super().has_diverged(before, after) and not is_better
+
+    def trained_from(self) -> dict[str, Any]:
+        found, labels = super().trained_from(), self.prepared.labels
+        if self.objective.numbers != list(map(in_order(labels).index, labels)):
+            found["the rows"].append(self.objective.numbers)
+        return found
+
+    def _set_up(self) -> list[str]:
+        """Returns the names of the head's rows. A label keeps its row in the base's own head."""
+        stored, tokenizer, labels = self.prepared.training, self.tokenizer, self.prepared.labels
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side, tokenizer.model_max_length = "right", self.prepared.length
+        config = self.base(self.folder).config
+        pad = tokenizer.pad_token_id
+        if pad is None or pad >= getattr(config.get_text_config(), "vocab_size", pad + 1):
+            raise BadInput("base_model: it has no token to pad with. Name another.")
+        own = [str(name) for _, name in sorted(config.id2label.items())]
+        places = {key_of(name): number for number, name in enumerate(own)}
+        if set(labels) == set(map(str, range(len(own)))):
+            places = {**{name: int(name) for name in labels}, **places}
+        known = {places[key_of(name)]: name for name in labels if key_of(name) in places}
+        new = [name for name in in_order(labels) if name not in known.values()]
+        is_kept = len(labels) == len(own) or not new
+        spare = iter(new)
+        if is_kept:
+            names = [known.get(number) or next(spare, name) for number, name in enumerate(own)]
+        else:
+            names = [*(known[number] for number in sorted(known)), *new]
+        kind = {"problem_type": "single_label_classification", "pad_token_id": pad}
+        base = Base(self.folder, _KIND, **_named(names), **kind)
+        base.kept_rows = [] if is_kept else sorted(known)
+        sample = stored[int(stored.lengths.argmax())].ids
+        self.load(base, lambda model: Classes(list(map(names.index, labels)), sample, model))
+        if is_kept and new[1:] and not base.missing:
+            names = self._matched(names, new)
+            base.settings.update(_named(names))
+            self.objective.numbers = list(map(names.index, labels))
+        return names
+
+    def _matched(self, names: list[str], new: list[str]) -> list[str]:
+        """A label that the head knows by another name gets the row that it chooses for it."""
+        stored, free = self.prepared.training, list(map(names.index, new))
+        numbers = np.random.default_rng(0).permutation(len(stored))[:_TRIED]
+        found = self.score(self.rows(stored, int(stored.lengths.max()), numbers))
+        counts = self._confusion(found, [stored[number] for number in numbers]).double()
+        shares = (counts / counts.sum(1, keepdim=True).clamp(min=1))[free][:, free]
+        names = list(names)
+        for _ in new:
+            label, row = divmod(int(shares.argmax()), len(new))
+            names[free[row]] = new[label]
+            shares[label], shares[:, row] = -1, -1
+        return names
+
+    def _confusion(self, score: Score, rows: Any = None) -> Any:
         """A row for each true label, and a column for each predicted one."""
-        matrix = torch.zeros(count * count, dtype=torch.int64)
-        for piece, _ in self.trainer.passes(self.held_out):
-            matrix += self.objective.cells.cpu().bincount(minlength=len(matrix)) * bool(
-                piece.weight
-            )
-        dist.all_reduce(matrix, group=self.group.control)
-        return matrix.view(count, count)
+        rows, count = rows or self.prepared.held_out, self.model.config.num_labels
+        right = np.array([self.objective.numbers[rows[n].ids[-1]] for n in range(len(rows))])
+        cells = torch.from_numpy(right * count + score.labels)
+        return cells.bincount(minlength=count * count).view(count, count)
+
+
+def _named(names: list[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
 
 
 def _commonest(names: list[str], matrix: Any) -> tuple[list[str], Any]:

@@ -19,7 +19,8 @@ _WORTH_IT = 2.5e16
 
 
 @contextlib.contextmanager
-def compiled(model: Any, wanted: str, tokens: float, group: Group) -> Iterator[None]:
+def compiled(objective: Any, wanted: str, tokens: float, group: Group) -> Iterator[None]:
+    model, head = objective.model, getattr(objective, "head", None)
     work = tokens / group.size * sum(each.numel() for each in model.parameters())
     is_worth = group.device.type == "cuda" and work > _WORTH_IT
     chosen = blocks(model) if wanted == "on" or (wanted == "auto" and is_worth) else []
@@ -41,7 +42,11 @@ def compiled(model: Any, wanted: str, tokens: float, group: Group) -> Iterator[N
         # torch compiles nothing of a checkpoint that holds a graph break, so ours goes outside.
         block.gradient_checkpointing = False
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if chosen and head:
+        head.chunk = torch.compile(head.chunk, dynamic=True)
     yield
+    if chosen and head:
+        del head.chunk
     for block in chosen:
         del block.forward
     for block in recomputed:

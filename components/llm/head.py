@@ -33,7 +33,7 @@ class Head:
         self._layer = layer = model.get_output_embeddings()
         ids = inputs["input_ids"]
         if (
-            type(layer) is not torch.nn.Linear
+            type(getattr(layer, "original_module", layer)) is not torch.nn.Linear
             or hidden_states(model, inputs).shape[:2] != ids.shape
         ):
             raise NotImplementedError("its output layer is of another kind")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import json
-import re
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -15,18 +14,18 @@ import numpy as np
 
 from ..training.recipe import BadInput
 from .cells import as_text, fold, is_empty, is_set
+from .labels import Labels, name_of
 from .notes import Note, Notes, about
 from .preparing import Preparation, Prepared
 from .prompt_template import Template
 from .readers import Reader, Row
-from .store import Batch
+from .store import Batch, Limit
 
 # The columns that are found without being named. The first of each wins over the others.
 _USUAL = {
     "text": "text sentence review reviewtext content comment message body document",
     "label": "label labels class category target rating stars sentiment intent",
 }
-MOST_LABELS = 1000
 _NAME_THEM = "Name yours with text_column or prompt_template, and label_column."
 
 
@@ -55,7 +54,7 @@ class Columns:
                 raise BadInput(f"{names[0]} is empty. Fill it in, or remove the row.")
         for name in filter(lambda name: is_set(rest[name]), rest):
             note(f"the column {name} is not used.")
-        label = _label(values.pop("label"))
+        label = name_of(values.pop("label"))
         if "text" in values:
             return as_text(values["text"]), label
         return self._template.filled({role[1:-1]: cell for role, cell in values.items()}), label
@@ -80,7 +79,8 @@ class Columns:
 
 class LabelledPreparation(Preparation):
     def divide(self) -> Prepared:
-        prepared, names = super().divide(), [name for name, _ in self._labels.values()]
+        self._labels.check()
+        prepared, names = super().divide(), self._labels.names
         learned, held = (
             {int(part[number].ids[-1]) for number in range(len(part))}
             for part in (prepared.training, prepared.held_out)
@@ -88,13 +88,25 @@ class LabelledPreparation(Preparation):
         if len(learned) < 2:
             only = names[learned.pop()]
             raise BadInput(f"every training row has the label {only}. A classifier needs two.")
-        if unseen := [names[number] for number in sorted(held - learned)]:
-            self.notes.add(f"only held-out rows have the label {', '.join(unseen[:9])}.")
+        for numbers, text in (
+            (held - learned, "only held-out rows have the label {}."),
+            (learned - held, "no held-out row has the label {}, whose F1 therefore counts as 0."),
+        ):
+            if numbers:
+                self.notes.add(text.format(", ".join(names[n] for n in sorted(numbers)[:9])))
         return dataclasses.replace(prepared, labels=tuple(names), warnings=self.notes.lines())
 
+    def hold_out(self, rows: Any) -> Any:
+        """Of each label by itself, so that the scores count a rare one too."""
+        labels, is_held = np.array(self._numbers)[rows], np.zeros(len(rows), bool)
+        for label in range(len(self._labels.names)):
+            is_held[labels == label] = super().hold_out(rows[labels == label])
+        if not is_held.any():
+            raise BadInput("no label has two rows, so none can be held out. Check label_column.")
+        return is_held
+
     def shapes(self) -> Any:
-        # Each label's first spelling and its number, by its lower case.
-        self._labels: dict[str, tuple[str, int]] = {}
+        self._labels, self._numbers = Labels(self.notes), array("h")
         return Columns(self.inputs)
 
     def reader(self, shapes: Any) -> Reader:
@@ -104,34 +116,26 @@ class LabelledPreparation(Preparation):
         self.length = int(min(self.length, self.tokenizer.model_max_length))
         if self.length <= self.tokenizer.num_special_tokens_to_add():
             raise BadInput(f"max_length: {self.length} leaves no room for text. Raise it.")
-        return functools.partial(_encode, self.tokenizer, shapes, self.length)
+        return functools.partial(_encode, self.tokenizer, shapes, self.limit())
 
     def take(self, batch: Batch) -> None:
         for end, (place, label) in zip(batch.counts[:, 1].cumsum(), batch.labels):
-            name, number = self._labels.setdefault(label.casefold(), (label, len(self._labels)))
-            if number == MOST_LABELS:
-                raise BadInput(f"{place}: there are over {number:,} labels. Check label_column.")
-            if name != label:
-                self.notes.add(f"the label {label} is taken as {name}.", place)
-            batch.tokens[end - 1] = number
+            self._numbers.append(self._labels.number(label, place))
+            batch.tokens[end - 1] = self._numbers[-1]
 
 
-def in_order(labels: Sequence[str]) -> list[str]:
-    """So that a label's number does not depend on the order of the rows."""
-    with contextlib.suppress(ValueError):
-        return sorted(labels, key=float)
-    return sorted(labels, key=str.casefold)
-
-
-def _encode(tokenizer: Any, columns: Columns, length: int, rows: Sequence[Row]) -> Batch:
-    notes, texts, labels = Notes(), [], []
+def _encode(tokenizer: Any, columns: Columns, limit: Limit, rows: Sequence[Row]) -> Batch:
+    notes, texts, labels, length = Notes(), [], [], limit.tokens
     for place, row in rows:
         with about(place):
             text, label = columns.example(row, functools.partial(notes.add, place=place))
-            texts.append(text.encode().decode())
+            texts.append(limit.within(text).encode().decode())
             labels.append((place, label.encode().decode()))
     stored, counts = [], []
-    for text, ids in zip(texts, tokenizer(texts, verbose=False)["input_ids"]):
+    for (place, _), text, ids in zip(rows, texts, tokenizer(texts, verbose=False)["input_ids"]):
+        if len(ids) > length and not limit.cuts:
+            with about(place):
+                raise limit.refusal(f"{len(ids):,} tokens")
         # By the tokenizer, which keeps the closing token.
         cut = (
             ids
@@ -141,13 +145,6 @@ def _encode(tokenizer: Any, columns: Columns, length: int, rows: Sequence[Row]) 
         stored.append(~np.array([*cut, 0], np.int32))
         counts.append((len(ids) + 1, len(cut) + 1, 1))
     return Batch(np.concatenate(stored), np.array(counts, np.int64), notes, labels=labels)
-
-
-def _label(value: Any) -> str:
-    if isinstance(value, (list, dict)):
-        raise BadInput("it has several labels, or parts in its label. Give each row one label.")
-    # A table with a gap in it holds 4 as 4.0.
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", as_text(value).strip())
 
 
 def _naming_classes(schema: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:

@@ -26,6 +26,8 @@ _SPACE = re.compile(r"(?:\s|\\[nrt])*")
 # Such as /nothink or </tool_response>, at the end of a message.
 _SWITCH = re.compile(r"<?/\w+>?\s*$")
 _THINKING = ("reasoning_content", "thinking")
+# Stands inside a special token that a message has as text. The text is tokenised apart there.
+BREAK = MARK.format("b")
 _KNOWN = {"role", "content", "tool_calls", *_THINKING}
 
 
@@ -34,6 +36,10 @@ class Masker:
         self._tokenizer, self._now = tokenizer, now
         self._templates: dict[str, Template] = {}
         self._shown: dict[Any, bool] = {}
+        special = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+        # Reasoning is given in these.
+        special = {*special, *tokenizer.all_special_tokens} - {"<think>", "</think>"}
+        self._special = re.compile("|".join(re.escape(t) for t in special if t[1:]) or "(?!)")
 
     def render(self, example: Example, note: Note) -> tuple[str, list[int]]:
         """The chat as text, and where each answer starts and stops in it."""
@@ -46,7 +52,7 @@ class Masker:
         for name in options:
             if name not in template.source:
                 note(f"the model's chat template does not use {name}.")
-        chat = _Chat(template, example, note)
+        chat = _Chat(template, example, note, lambda value: self._as_text(value, note))
         for role, name in {
             (m["role"], k) for m in chat.messages if len(m) > 2 for k in m.keys() - _KNOWN
         }:
@@ -57,11 +63,21 @@ class Masker:
         cuts = chat.cuts(example.learned)
         return chat.text, cuts
 
+    def _as_text(self, value: Any, note: Note) -> Any:
+        if isinstance(value, dict):
+            return {key: self._as_text(item, note) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._as_text(item, note) for item in value]
+        while isinstance(value, str) and (found := self._special.search(value)):
+            note(f"a message has {found[0]}, which is taken as text and not as that token.")
+            value = type(value)(value.replace(found[0], found[0][0] + BREAK + found[0][1:]))
+        return value
+
 
 class _Chat:
-    def __init__(self, template: Template, example: Example, note: Note) -> None:
-        self._template, self._options, self._note = template, example.options, note
-        self.messages = [self._cleaned(message) for message in example.messages]
+    def __init__(self, template: Template, example: Example, note: Note, as_text: Any) -> None:
+        self._template, self._options, self._note = template, as_text(example.options), note
+        self.messages = as_text([self._cleaned(message) for message in example.messages])
         # A mark may disturb a template that looks for a switch in a system or user message.
         for gently in (False, True):
             self._marked = [self._with_marks(n, gently) for n in range(len(self.messages))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import resource
 import weakref
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from ..training.batches import moved
 from ..training.process_group import Group
 from ..training.recipe import BadInput, Recipe
 from ..training.trainer import Trainer
+from . import adapters
 from .store import Tokens
 
 # Larger passes are no faster.
@@ -57,12 +59,17 @@ class Memory:
         """Before they are fetched."""
         method, group = self._inputs["method"], self._group
         dtype = parallel.autocast_type(self._recipe.precision, group.device) or torch.float32
+        count = sum(each.numel() for each in outline.parameters())
+        # bitsandbytes leaves the rest as it is, and that may be most of a mixture of experts.
+        layers = (e for e in outline.base_model.modules() if isinstance(e, adapters.LINEAR))
+        packed = sum(layer.weight.numel() for layer in layers)
         # A trained weight has a gradient and two moments, all in float32.
-        size = sum(each.numel() for each in outline.parameters())
-        size *= {"full": 16, "lora": dtype.itemsize, "qlora": 0.5}[method]
-        size /= group.size if self._recipe.strategy == "fsdp" else 1
+        sizes = {"full": 16 * count, "lora": dtype.itemsize * count}
+        sizes["qlora"] = packed // 2 + dtype.itemsize * (count - packed)
+        size = sizes[method] / (group.size if self._recipe.strategy == "fsdp" else 1)
         if size > (free := free_bytes(group.device)):
-            raise self._no_room(f"the model needs {_gib(size)} on each rank", free)
+            problem = f"the model needs {_gib(size)} on each rank"
+            raise self._no_room(problem, free, may_pack=sizes["qlora"] < free)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -88,7 +95,10 @@ class Memory:
         def fits(count: int) -> bool:
             with _out_of_memory() as failed:
                 _moments = torch.empty(2 * state, dtype=torch.uint8, device=group.device)
-                trainer.try_pass(batch(longest, count))
+                # A second pass has the first one's gradients beside it.
+                trainer.try_passes(
+                    batch(longest, count), 2 if self._inputs["method"] == "full" else 1
+                )
             if failed and recipe.strategy == "fsdp":
                 # The others are waiting in the middle of the pass.
                 raise no_room
@@ -116,7 +126,10 @@ class Memory:
             while count and not fits(count):
                 count //= 2
             if count:
-                how = ", with gradient checkpointing" * recomputes
+                if group.device.type == "cuda":
+                    # Trials that failed are no part of the training's peak.
+                    torch.cuda.reset_peak_memory_stats(group.device)
+                how = ", with gradient checkpointing" if recomputes else ""
                 group.say(f"up to {count * longest:,} tokens in a pass{how}")
                 return count * longest
         raise no_room
@@ -130,15 +143,26 @@ class Memory:
             self._group.warn("gradient_checkpointing is not used: this model lacks it.")
         return [False]
 
-    def _no_room(self, problem: str, free: float, by_length: bool = False) -> BadInput:
+    def _no_room(
+        self, problem: str, free: float, by_length: bool = False, may_pack: bool = True
+    ) -> BadInput:
         method, is_sharded = self._inputs["method"], self._recipe.strategy == "fsdp"
-        sharded = "strategy fsdp on more ranks" + ", with method lora" * (method == "qlora")
-        remedies = [
-            *["a lower max_length"] * by_length,
-            *["method lora"] * (method == "full"),
-            *["method qlora" + " with strategy ddp" * is_sharded] * (method != "qlora"),
-            "more replicas" if is_sharded else sharded,
-        ]
+        device = self._group.device
+        is_wide = device.type == "cuda" and not parallel.autocast_type(
+            self._recipe.precision, device
+        )
+        half = "bf16" if parallel.autocast_type("auto", device) else "fp16"
+        options = {
+            "a lower max_length, which cuts rows": by_length,
+            f"precision {half}": is_wide,
+            "method lora": method == "full",
+            "method qlora with strategy ddp" if is_sharded else "method qlora": may_pack
+            and method != "qlora",
+            "more replicas": is_sharded,
+            "strategy fsdp on more ranks": not is_sharded and method != "qlora",
+            "strategy fsdp on more ranks, with method lora": method == "qlora",
+        }
+        remedies = [text for text, helps in options.items() if helps]
         return BadInput(
             f"{problem}, and {_gib(free)} of the {self._group.device.type} memory is free. Use "
             f"{'; '.join(remedies)}; or hardware with more memory."
@@ -167,7 +191,7 @@ def _out_of_memory() -> Any:
     try:
         yield failed
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "allocate memory" not in str(error):
+        if not re.search("out of memory|allocate memory|_STATUS_ALLOC_FAILED", str(error)):
             raise
         failed.append(True)
     if failed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,12 @@ from ..training.recipe import BadInput
 from . import storage
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
+# What a model has for serving, and for passing it on, besides weights and their config.
+SERVING = (
+    *("*processor_config.json", "chat_template.json", "tekken.json", "*.model", "*.tiktoken"),
+    *("vocab.*", "merges.txt", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+    *(f"{kind}_*.py" for kind in ("configuration", "modeling", "tokenization", "*processing")),
+)
 
 
 def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
@@ -27,13 +34,14 @@ def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
         return os.path.abspath(os.path.expanduser(name))
     import huggingface_hub
 
-    def download(*patterns: str) -> str:
+    def download(*patterns: str, ignored: Any = ("*/*", "consolidated*")) -> str:
         # Repositories often hold the same weights in several formats.
-        options: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*", "consolidated*"]}
+        options: Any = {"allow_patterns": patterns, "ignore_patterns": ignored}
         return str(huggingface_hub.snapshot_download(name, revision=revision or None, **options))
 
     try:
-        folder = download("*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * weights)
+        download("additional_chat_templates/*.jinja", ignored=None)
+        folder = download("*.json", "*.txt", "*.jinja", *SERVING, *["*.safetensors"] * weights)
         is_whole = not weights or any(Path(folder).glob("*.safetensors"))
         return folder if is_whole else download("pytorch_model*.bin")
     except Exception as error:  # Its errors come from several libraries, with no common base.
@@ -44,12 +52,17 @@ def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
         ) from None
 
 
+def weight_files(folder: str) -> list[Path]:
+    return sorted([*Path(folder).glob("*.safetensors")] or Path(folder).glob("pytorch_model*.bin"))
+
+
 def digest(folder: str) -> str:
     """Of the weights, which is the same from the Hub and from a copy."""
-    whole, paths = hashlib.sha256(), sorted(Path(folder).glob("*.safetensors"))
-    for path in paths or sorted(Path(folder).glob("pytorch_model*.bin")):
-        # The Hub's cache names a large file by its SHA-256.
-        if not re.fullmatch("[0-9a-f]{64}", known := path.resolve().name):
+    whole = hashlib.sha256()
+    for path in weight_files(folder):
+        # The Hub's cache names a large file by its SHA-256. With Xet, that is a link in turn.
+        known = path.readlink().name if path.is_symlink() else ""
+        if not re.fullmatch("[0-9a-f]{64}", known):
             own = hashlib.sha256()
             with path.open("rb") as file:
                 while block := file.read(1 << 24):
@@ -67,10 +80,28 @@ def load_tokenizer(folder: str) -> Any:
     return tokenizer
 
 
-def positions(folder: str) -> int | None:
+def limits(folder: str) -> tuple[int, int]:
+    """How many tokens a row may have, and how many different ones there are."""
     config = load("AutoConfig", folder).get_text_config()
+    names = "max_position_embeddings", "max_seq_len"
     # Some say -1 for no limit.
-    return max(getattr(config, "max_position_embeddings", None) or 0, 0) or None
+    most = max(0, *(getattr(config, name, None) or 0 for name in names))
+    return most or 10**9, getattr(config, "vocab_size", None) or 10**9
+
+
+def generation(folder: str) -> dict[str, Any]:
+    """The settings with which it generates. `eos_token_id` is a list."""
+    import transformers
+
+    if Path(folder, "generation_config.json").exists():
+        load("GenerationConfig", folder)
+        found = json.loads(Path(folder, "generation_config.json").read_bytes())
+    else:
+        config = load("AutoConfig", folder)
+        found = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
+    found.pop("_from_model_config", None)
+    stops = found.get("eos_token_id")
+    return {**found, "eos_token_id": [stops] if isinstance(stops, int) else stops or []}
 
 
 def load(kind: str, folder: str, **options: Any) -> Any:

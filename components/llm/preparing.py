@@ -19,13 +19,13 @@ from ..training.recipe import BadInput
 from . import models, sources, workers
 from .notes import Notes, about
 from .readers import Reader, Row
-from .store import Batch, Stored
+from .store import Batch, Limit, Stored
 
 # How many of the first rows have their places kept.
 PLACES = 1000
 _BATCH_CHARACTERS = 200_000
 _SAY_EVERY_S = 5.0
-RANGES = {"eval_fraction": (1e-9, 0.9), "max_length": (2, 1e9)}
+RANGES = {"eval_fraction": (1e-9, 0.9), "max_length": (0, 1e9)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Prepared:
     warnings: list[str]
     # For a classifier, by their numbers in the rows.
     labels: tuple[str, ...] = ()
+    # Of the tokenizer's added tokens: those that are learned, and those that end an answer.
+    added: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
 
 
 def check_ranges(inputs: Mapping[str, Any], ranges: Mapping[str, Any]) -> None:
@@ -58,10 +61,13 @@ class Preparation:
         check_model: Callable[[str], Any] = str,
     ) -> None:
         check_ranges(inputs, RANGES)
+        if inputs["max_length"] == 1:
+            raise BadInput("max_length: expected 2 or more, or 0 for the model's own limit.")
         self.inputs, self._say, self._said_at = inputs, say, time.monotonic()
         self._path = os.path.join(scratch, "tokens")
         self._template: str | None = None
-        self.notes, shapes = Notes(), self.shapes()
+        self.notes = Notes()
+        shapes = self.shapes()
         self.places: list[str] = []
         # Their first rows are checked before anything is fetched.
         parts = [
@@ -74,7 +80,11 @@ class Preparation:
         # Unless this is set, the tokenizer warns in each process that is forked.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.tokenizer = models.load_tokenizer(self.folder)
-        self.length = int(min(inputs["max_length"], models.positions(self.folder) or 1e9))
+        most, self._vocabulary = models.limits(self.folder)
+        self.length = int(min(inputs["max_length"] or most, most))
+        self._added = np.array(list(self.tokenizer.get_added_vocab().values()), np.int32)
+        self._learned: set[int] = set()
+        self._ends: set[int] = set()
         encoder = self.encoder(shapes, now)
         with open(self._path, "wb") as file:
             found = [self._write(file, encoder, rows) for rows in parts]
@@ -88,19 +98,26 @@ class Preparation:
 
     def divide(self) -> Prepared:
         total, count = len(self.counts), self._own
-        order = array("q", range(total))
-        training, held_out = order[:count], order[count:]
-        if not held_out:
-            if total < 2:
-                raise BadInput("one row is too few: some are held out to measure the loss.")
+        if count < total:
+            training, held_out = np.split(np.arange(total), [count])
+        elif total < 2:
+            raise BadInput("one row is too few: some are held out to measure the loss.")
+        else:
+            order = array("q", range(total))
             random.Random(int(self.inputs["seed"])).shuffle(order)
-            count = min(max(round(total * self.inputs["eval_fraction"]), 1), total - 1)
-            training, held_out = order[count:], order[:count]
-        kept = (
-            self._kept("training", np.array(training)),
-            self._kept("held-out", np.array(held_out)),
-        )
-        return Prepared(*kept, self.length, self._template, self.notes.lines())
+            is_held = self.hold_out(shuffled := np.array(order))
+            training, held_out = shuffled[~is_held], shuffled[is_held]
+        kept = self._kept("training", training), self._kept("held-out", held_out)
+        added, ends = tuple(sorted(self._learned)), tuple(sorted(self._ends))
+        return Prepared(*kept, self.length, self._template, self.notes.lines(), (), added, ends)
+
+    def hold_out(self, rows: Any) -> Any:
+        """For each of these shuffled rows, whether it is held out. One at least is left."""
+        count = max(round(len(rows) * self.inputs["eval_fraction"]), 1)
+        return np.arange(len(rows)) < min(count, len(rows) - 1)
+
+    def limit(self) -> Limit:
+        return Limit(self.length, bool(self.inputs["max_length"]))
 
     # A classifier has its own of these four, and travels without the modules that they import.
     def shapes(self) -> Any:
@@ -114,10 +131,21 @@ class Preparation:
     def encoder(self, shapes: Any, now: datetime) -> Any:
         from .tokenizing import Encoder
 
-        return Encoder(self.tokenizer, shapes, self.length, now)
+        stops = models.generation(self.folder)["eos_token_id"]
+        return Encoder(self.tokenizer, shapes, self.limit(), now, stops)
 
     def take(self, batch: Batch) -> None:
         self._template = self._template or batch.chat_template
+        self._learned.update(self._added[np.isin(self._added, batch.tokens)].tolist())
+        self._ends |= batch.ends
+
+    def check_token(self, number: int) -> None:
+        if number >= self._vocabulary:
+            raise BadInput(
+                f"base_model: the rows need {self.tokenizer.convert_ids_to_tokens(number)}, which "
+                f"is token {number:,} of its tokenizer, and the model has only {self._vocabulary:,}"
+                ". Call resize_token_embeddings(len(tokenizer)) on the model, and save it again."
+            )
 
     def _sources(self, reader: Reader, scratch: str) -> list[tuple[Any, str]]:
         inputs = self.inputs
@@ -134,6 +162,7 @@ class Preparation:
     def _write(self, file: Any, encoder: Any, rows: Iterator[Row]) -> Any:
         counts, done = [], 0
         for batch in workers.mapped(encoder, self._batches(rows)):
+            self.check_token(int(max(batch.tokens.max(), ~batch.tokens.min())))
             self.take(batch)
             file.write(batch.tokens.tobytes())
             counts.append(batch.counts)

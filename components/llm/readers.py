@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
-from bs4.dammit import UnicodeDammit
 from pyarrow import parquet
 
 from ..training.recipe import BadInput
@@ -29,6 +28,7 @@ _OPENERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\x
 _DAMAGE = (OSError, EOFError, SyntaxError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _JSON = re.compile(r'^[ \t]*(\[\s*)*\{\s*"', re.M)
 _NOT_ROWS = "this is not a format that is read. Save it as JSONL, CSV, Parquet or .xlsx."
+_NOT_TEXT = 'this is not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in Excel), or as .xlsx.'
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Reader:
     notes: Notes
     # Given a table's schema, an edit for each of its rows.
     editor: Callable[[Any], Any] | None = None
+    # Whether a workbook's test and validation sheets are the ones to read.
+    held_out: bool = False
 
     def rows(self, path: Path, label: str, lines: bool = True) -> Iterator[Row]:
         """`lines` says whether a .txt file may be plain text."""
@@ -77,34 +79,16 @@ class Reader:
             elif start == b"PK\x03\x04":
                 if "xl/workbook.xml" not in zipfile.ZipFile(file).namelist():
                     raise BadInput(f"{label}: {_NOT_ROWS}")
-                yield from tables.workbook(file, label, self.fits, self.notes)
+                yield from tables.workbook(file, label, self.fits, self.notes, self.held_out)
             else:
-                with opener(path, "rt", encoding=self._encoding(file, start, label)) as text:
+                with opener(path, "rt", encoding=json.detect_encoding(start)) as text:
                     try:
                         yield from self._text(text, path.name.lower(), label, lines)
                     except UnicodeError:
                         text.seek(0)
                         text.reconfigure(errors="replace")
                         line = next((n for n, each in enumerate(text, 1) if "\ufffd" in each), 1)
-                        raise BadInput(
-                            f"{label}:{line}: not valid text. Save the file as UTF-8."
-                        ) from None
-
-    def _encoding(self, file: Any, start: bytes, label: str) -> str:
-        blocks = iter(lambda: b"".join(file.readlines(1 << 20)), b"")
-        sample = next((block for block in blocks if not block.isascii()), b"  ")
-        # A line of UTF-16 ends one byte after its line feed.
-        sample += b"\0" * (len(sample) % 2)
-        likely = [json.detect_encoding(start), "windows-1252"]
-        encoding = UnicodeDammit(sample, user_encodings=likely).original_encoding or "utf-8"
-        if b"\0\0" in sample[:999] and not encoding.startswith(("utf-16", "utf-32")):
-            raise BadInput(f"{label}: {_NOT_ROWS}")
-        if not encoding.startswith("utf"):
-            if not sample.decode(errors="ignore").isascii():
-                # In part it is UTF-8, so it is damaged, and reading it will name the line.
-                return "utf-8"
-            self.notes.add(f"it is read as {encoding}. If that is wrong, save it as UTF-8.", label)
-        return encoding
+                        raise BadInput(f"{label}:{line}: {_NOT_TEXT}") from None
 
     def _text(self, file: Any, name: str, label: str, lines: bool) -> Iterator[Row]:
         def again() -> Any:
@@ -115,7 +99,7 @@ class Reader:
 
         head = again().read(1 << 16)
         if "\0" in head:
-            raise BadInput(f"{label}: it has null characters. Save the file as UTF-8.")
+            raise BadInput(f"{label}: {_NOT_TEXT}")
         plain = ".txt" in name
         dialect = None if _JSON.match(head.lstrip()) else tables.dialect(head, self.fits, plain)
         if not dialect and (_JSON.search(head) or re.search(r"\.(nd)?jsonl?(\.\w{2,3})?$", name)):

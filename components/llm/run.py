@@ -6,8 +6,9 @@ import functools
 import importlib.util
 import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..training import parallel
 from ..training.batches import Rows, shuffled
 from ..training.checkpoint_folders import outlasts_execution
 from ..training.dealing import Dealer
@@ -22,11 +24,14 @@ from ..training.process_group import Group, joined
 from ..training.recipe import BadInput, Recipe
 from ..training.reporting import Reporter, reporting
 from ..training.trainer import Trainer
-from . import models, preparing, report, storage, trainee
+from . import checking, models, preparing, report, storage, trainee
 from .base import Base
+from .checking import Score
 from .compiling import compiled
 from .destination import Export
 from .memory import Memory, peak_bytes
+from .model_files import add_serving_files
+from .store import Tokens
 
 _RANGES = {
     "lora_rank": (1, 4096),
@@ -40,7 +45,7 @@ _DECIDING = ("method", "lora_rank", "lora_alpha", "lora_dropout", "target_module
 
 
 class Run:
-    """A subclass gives the preparation, the base, the objective and `train`."""
+    """A subclass gives the preparation, the base, the objective, `train` and `score_plainly`."""
 
     preparation = preparing.Preparation
 
@@ -91,6 +96,17 @@ class Run:
     def train(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def score_plainly(self, model: Any, rows: Sequence[Tokens]) -> Score:
+        """With none of our faster ways."""
+        raise NotImplementedError
+
+    def score(self, rows: Rows) -> Score:
+        """Of the trained model."""
+        return Score(self.trainer.evaluate(rows)["loss"])
+
+    def has_diverged(self, before: Score, after: Score) -> bool:
+        return checking.is_far_worse(before.loss, after.loss)
+
     def base(self, folder: str) -> Base:
         return Base(folder)
 
@@ -98,7 +114,8 @@ class Run:
         recipe, group = self.recipe, self.group
         optimizer = functools.partial(torch.optim.AdamW, fused=True)
         with self._memory.loading():
-            self._trainee = own = trainee.Trainee(base, self.inputs, recipe, group)
+            own = trainee.Trainee(base, self.inputs, recipe, group, self.prepared.added)
+            self._base, self._trainee = base, own
             self.model, self.objective = own.model, objective(own.model)
             self.trainer = Trainer(
                 own.trained, self.objective, recipe, group, optimizer, own.spread, self._reporter
@@ -109,16 +126,17 @@ class Run:
         stored = self.prepared.training
         longest = max(int(each.lengths.max()) for each in (stored, self.prepared.held_out))
         tokens = self._memory.tokens_in_a_pass(trainer, self.objective, longest)
-        training, self.held_out = (self._rows(e, tokens) for e in (stored, self.prepared.held_out))
-        before, steps = trainer.evaluate(self.held_out)["loss"], training.steps(recipe)
+        training, held_out = (self.rows(each, tokens) for each in (stored, self.prepared.held_out))
+        before, steps = self.score(held_out), training.steps(recipe)
         expected = steps * min(recipe.global_batch_size, len(stored)) * stored.lengths.mean()
-        with compiled(self.model, inputs["compile"], expected, group):
+        with compiled(self.objective, inputs["compile"], expected, group):
             every = int(inputs["eval_every_steps"])
-            trainer.fit(training, self._trained_from(), self.held_out, every, before, False)
-        after = trainer.evaluate(self.held_out)["loss"]
-        group.say(f"held-out loss: {before:.4f} before, {after:.4f} after")
-        self._reporter.point(step=steps, eval_loss=after)
-        facts = {"loss_before": before, "loss_after": after, "steps": steps}
+            trainer.fit(training, self.trained_from(), held_out, every, before.loss, False)
+        trainer.free_optimizer()
+        self.after = self.score(held_out)
+        if self.has_diverged(before, self.after):
+            raise checking.divergence(before.loss, self.after.loss)
+        facts = {"loss_before": before.loss, "loss_after": self.after.loss, "steps": steps}
         facts.update(training_rows=len(stored), held_out_rows=len(self.prepared.held_out))
         if trainer.seconds:
             batches = shuffled(len(stored), recipe, trainer.start, steps)
@@ -127,13 +145,45 @@ class Run:
         facts["peak_memory_gib"] = round(-group.least(-peak_bytes(group.device)) / 2**30, 3)
         return facts
 
+    def save(self, facts: dict[str, Any], whole: bool) -> tuple[Any, Score]:
+        """Write the model, and correct `loss_after` by what its files give on some held-out rows.
+
+        Returns those rows' numbers and their score. On rank 0, `exported` is then that model.
+        """
+        group, recipe, stored = self.group, self.recipe, self.prepared.held_out
+        count = facts["steps"] * min(recipe.global_batch_size, facts["training_rows"]) / group.size
+        numbers = checking.rows_to_check(stored.lengths, count, recipe.seed)
+        rows = self.rows(stored, int(stored.lengths.max()), numbers)
+        before, trained = facts["loss_before"], self.score(rows)
+        found, is_wide = self._saved(whole, "auto", rows)
+        if whole and not is_wide and not checking.keeps_all(before, trained, found):
+            group.say(
+                "the base's type of number would lose some of the training: saving in float32"
+            )
+            found, is_wide = self._saved(whole, torch.float32, rows)
+        is_exact = is_wide and not parallel.autocast_type(recipe.precision, group.device)
+        is_fine = checking.agrees(trained, found, rows.weights.sum(), is_exact)
+        if self.inputs["method"] == "qlora" and not whole:
+            # This adapter is loaded on the original weights, where it may well do better.
+            is_fine = found.loss - trained.loss < 0.1 + abs(before - trained.loss) / 4
+        if not is_fine:
+            self._remove_model()
+            remedy = "Name another base_model or method" if whole else "Set merge to true"
+            raise BadInput(
+                f"model: loaded from its files, it has a loss of {found.loss:.4f} on "
+                f"{len(numbers)} held-out rows, where the trained one has {trained.loss:.4f}. So "
+                f"nothing is exported. {remedy}."
+            )
+        after = facts["loss_after"] = max(facts["loss_after"] + found.loss - trained.loss, 0.0)
+        group.say(f"held-out loss: {before:.4f} before, {after:.4f} after")
+        self._reporter.point(step=facts["steps"], eval_loss=after)
+        return numbers, found
+
     def hand_back(self, facts: dict[str, Any], whole: bool, tables: Mapping[str, Any]) -> None:
         inputs, folder = self.inputs, self.inputs["model"].path
         self._reporter.final(facts["steps"], facts)
-        (self._trainee.save_whole if whole else self._trainee.save_adapter)(folder)
         if self.group.rank:
             return
-        self.tokenizer.save_pretrained(folder)
         kind = "full" if inputs["method"] == "full" else "merged" if whole else "peft-adapter"
         about = {"base_model": inputs["base_model"], "format": kind, "world_size": self.group.size}
         inputs["model"].metadata.update(about, framework="transformers")
@@ -147,6 +197,32 @@ class Run:
         if self._export:
             self._export.copy(folder)
             inputs["model"].metadata["export_uri"] = inputs["export_uri"]
+
+    def _saved(self, whole: bool, dtype: Any, rows: Rows) -> tuple[Score, bool]:
+        """The score of what was saved, and whether it loads in float32."""
+        folder, group = self.inputs["model"].path, self.group
+
+        def scored() -> tuple[Score, bool]:
+            self.tokenizer.save_pretrained(folder)
+            add_serving_files(self._base, folder, self.prepared.ends)
+            group.say(f"checking the saved model on {len(rows.data):,} held-out rows")
+            self.exported = checking.load(self._base, folder, whole, group.device)
+            with torch.no_grad():
+                found = self.score_plainly(self.exported, rows.data)
+            return found, self.exported.dtype == torch.float32
+
+        self._remove_model()
+        if whole:
+            self._trainee.save_whole(folder, dtype)
+        else:
+            self._trainee.save_adapter(folder)
+        return group.decided_by_first(scored)
+
+    def _remove_model(self) -> None:
+        self.exported = None
+        if self.group.rank == 0:
+            shutil.rmtree(self.inputs["model"].path, ignore_errors=True)
+        self.group.barrier()
 
     def _prepare(self, now: datetime) -> Any:
         """An error is returned, so that the ranks that wait end with it too."""
@@ -164,13 +240,15 @@ class Run:
         except BadInput as error:
             return error
 
-    def _rows(self, stored: Any, tokens: int) -> Rows:
-        objective = self.objective
+    def rows(self, stored: Any, tokens: int, numbers: Any = None) -> Rows:
+        """All of them or those with these numbers, in passes of so many tokens."""
+        objective, chosen = self.objective, slice(None) if numbers is None else numbers
         most = objective.most_rows or self.recipe.micro_batch_size
-        dealer = Dealer(stored.lengths, tokens, not objective.is_joined, most)
-        return Rows(stored, objective.collate, stored.weights, dealer.deal)
+        dealer = Dealer(stored.lengths[chosen], tokens, not objective.is_joined, most)
+        data = stored if numbers is None else [stored[number] for number in numbers]
+        return Rows(data, objective.collate, stored.weights[chosen], dealer.deal)
 
-    def _trained_from(self) -> dict[str, Any]:
+    def trained_from(self) -> dict[str, Any]:
         found = {name: self.inputs[name] for name in _DECIDING}
         found["the rows"] = [self.prepared.training.digest, *self.prepared.labels]
         # A restart has the same model, and reading a large one takes minutes.

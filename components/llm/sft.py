@@ -107,7 +107,7 @@ class NextToken:
         if self.head:
             return self.head.loss(found.flatten(0, 1).index_select(0, places), targets)
         loss = cross_entropy(found.logits.flatten(0, 1).index_select(0, places).float(), targets)
-        if self._balances_experts:
+        if self._balances_experts and self.model.training:
             loss = loss + found.aux_loss * self._config.router_aux_loss_coef
         return loss
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..training.recipe import BadInput
 from . import storage
 from .readers import Reader, Row
+from .splits import split_of
 
 _DATA = re.compile(
     r"(?i)[^.]*|.*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|txt|xls[xmb]?|ods|gz|bz2|xz|zst)"
@@ -19,11 +21,6 @@ _ABOUT = re.compile(
     r"(?i)[._~].*|(readme|licen[cs]e|copying|notice|citation|changelog|authors)"
     r"([-_][^.]*)?(\.txt)?|dataset_(infos?|dict)\.json"
 )
-_SPLITS = {
-    "train": "train(?:ing)?",
-    "validation": "val(?:id(?:ation)?)?|dev|eval(?:uation)?",
-    "test": "test(?:ing)?",
-}
 # The rows of the split that was asked for, and the held-out rows that came with them.
 Splits = tuple[Iterator[Row], Any]
 
@@ -44,13 +41,13 @@ def at(path: Path, label: str, split: str, reader: Reader, held_out: bool = True
     if path.is_file() or _is_saved(path):
         if split not in ("", "train"):
             reader.notes.add("it has no splits, so `split` is not used.", label)
-        return _read(path, label, reader), None
+        return _read(path, label, replace(reader, held_out=not split)), None
     parts = _parts(path, label, reader)
     splits: dict[str, list[Path]] = {}
     for part in parts:
-        splits.setdefault(_split_of(part.as_posix(), split), []).append(part)
+        splits.setdefault(split_of(part.as_posix(), split), []).append(part)
     spare = [name for name in ("validation", "test") if name in splits]
-    wanted = _split_of(split, split) if split else [*spare, "train"][0]
+    wanted = split_of(split, split) if split else [*spare, "train"][0]
     if len(splits) == 1 and wanted == "train":
         (wanted,) = splits
     if wanted not in splits:
@@ -67,8 +64,9 @@ def at(path: Path, label: str, split: str, reader: Reader, held_out: bool = True
     lines = all(".txt" in part.name.lower() for part in parts)
 
     def rows(name: str) -> Iterator[Row]:
+        own = replace(reader, held_out=name != "train" or not split)
         return itertools.chain.from_iterable(
-            _read(path / part, f"{label}/{part}", reader, lines) for part in splits[name]
+            _read(path / part, f"{label}/{part}", own, lines) for part in splits[name]
         )
 
     return rows(wanted), rows(used[1]) if used[1:] else None
@@ -90,15 +88,6 @@ def _parts(root: Path, label: str, reader: Reader) -> list[Path]:
     if parts := list(walk(root)):
         return parts
     raise BadInput(f"{label}: it has no JSON, CSV, Parquet, .xlsx or .txt file. Check the path.")
-
-
-def _split_of(name: str, asked: str) -> str:
-    """By the first word of the path that names one. A file with no such word is for training."""
-    known = not asked or re.fullmatch("|".join(_SPLITS.values()), asked, re.I)
-    words = _SPLITS if known else {asked: re.escape(asked), **_SPLITS}
-    either = "|".join(f"({word})" for word in words.values())
-    found = re.search(rf"(?i)(?<![a-z])(?:{either})(?:set|data)?(?![a-z])", name)
-    return list(words)[(found.lastindex or 1) - 1] if found else "train"
 
 
 def _is_saved(path: Path) -> bool:

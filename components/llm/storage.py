@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from pyarrow import fs
 
 from ..training.recipe import BadInput
+
+# pyarrow would go on trying in silence for 15 minutes, also when it has no credentials.
+_PATIENCE = timedelta(seconds=60)
 
 
 def is_remote(uri: str) -> bool:
@@ -30,9 +34,12 @@ def open_store(uri: str, name: str) -> tuple[Any, str]:
         if emulator := env("STORAGE_EMULATOR_HOST"):
             how, _, host = emulator.rpartition("://")
             return fs.GcsFileSystem(
-                anonymous=True, scheme=how or "http", endpoint_override=host
+                anonymous=True,
+                retry_time_limit=_PATIENCE,
+                scheme=how or "http",
+                endpoint_override=host,
             ), path
-        return fs.GcsFileSystem(), path
+        return fs.GcsFileSystem(retry_time_limit=_PATIENCE), path
     raise BadInput(f"{name}: {uri} is not a folder, s3://BUCKET/PATH or gs://BUCKET/PATH.")
 
 

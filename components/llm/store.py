@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..training.recipe import BadInput
+
 IGNORED = -100
 
 
@@ -25,6 +27,29 @@ class Batch(NamedTuple):
     chat_template: str | None = None
     # For a classifier, each row's place and label.
     labels: Any = ()
+    # The special tokens that end the last answers.
+    ends: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most tokens in a row, and whether a longer one is cut. Otherwise it is refused."""
+
+    tokens: int
+    cuts: bool
+
+    def within(self, text: str) -> str:
+        """Tokenising takes some 200 bytes for a character, so a giant text must not get there."""
+        most = min(32 * self.tokens + 100_000, 4_000_000)
+        if len(text) > most and not (self.cuts and 8 * self.tokens < most):
+            raise self.refusal(f"{len(text):,} characters")
+        return text[:most]
+
+    def refusal(self, size: str) -> BadInput:
+        return BadInput(
+            f"it has {size}, and the model takes {self.tokens:,} tokens. Shorten or remove the "
+            "row, or set max_length to have long rows cut."
+        )
 
 
 class Tokens(NamedTuple):

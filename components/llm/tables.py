@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import csv
 import itertools
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..training.recipe import BadInput
 from .notes import Notes
+from .number_formats import shown
+from .splits import split_of
 
 Fits = Callable[[Sequence[str]], bool]
 _Lines = Iterator[tuple[str, Sequence[Any]]]
@@ -74,31 +75,43 @@ def separated(again: Callable[[], Any], how: Any, label: str, fits: Fits, notes:
     return _under_header(lines(quoting=quoting), fits, notes)
 
 
-def workbook(file: Any, label: str, fits: Fits, notes: Notes) -> _Rows:
+def workbook(file: Any, label: str, fits: Fits, notes: Notes, held_out: bool) -> _Rows:
     import openpyxl
 
     def lines(sheet: Any) -> _Lines:
         # The size that a sheet states may be too small.
         sheet.reset_dimensions()
-        for number, cells in enumerate(sheet.values, 1):
-            yield f"{label}, sheet {sheet.title}, row {number}", list(map(value, cells))
+        for number, cells in enumerate(sheet.rows, 1):
+            place = f"{label}, sheet {sheet.title}, row {number}"
+            yield place, [text(cell, place) for cell in cells]
 
-    def value(cell: Any) -> Any:
-        if cell in openpyxl.cell.cell.ERROR_CODES:
+    def text(cell: Any, place: str) -> str | None:
+        if cell.value is None or cell.value in openpyxl.cell.cell.ERROR_CODES:
             return None
-        # Excel escapes the first half of a line break.
-        return cell.replace("_x000D_", "") if isinstance(cell, str) else cell
+        try:
+            # Excel escapes the first half of a line break.
+            return shown(cell.value, cell.number_format).replace("_x000D_", "")
+        except (ValueError, ArithmeticError, LookupError):
+            raise BadInput(
+                f"{place}: the format {cell.number_format} of {cell.coordinate} is not known. "
+                'Choose another, or save the sheet as "CSV UTF-8".'
+            ) from None
 
     sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-    used = [
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    fitting = [
         sheet
-        for sheet in sheets
-        if sheet.sheet_state == "visible"
-        and not re.match(r"(?i)(test|val|valid|validation|dev|eval)\b", sheet.title)
-        and any(fits(_names(cells)) for _, cells in itertools.islice(_filled(lines(sheet)), _TOP))
-    ] or sheets[:1]
+        for sheet in visible
+        if any(fits(_names(cells)) for _, cells in itertools.islice(_filled(lines(sheet)), _TOP))
+    ] or visible[:1]
+    used = [sheet for sheet in fitting if (split_of(sheet.title) != "train") == held_out]
+    if fitting and not (used or held_out):
+        raise BadInput(
+            f"{label}: by its name, the sheet {fitting[0].title} is not for training, and no other "
+            "has rows. To train on it, rename it."
+        )
     for sheet in sheets:
-        if sheet in used:
+        if sheet in (used or fitting):
             yield from _under_header(lines(sheet), fits, notes)
         else:
             notes.add(f"the sheet {sheet.title} is not used.", label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..training.recipe import BadInput
-from .masks import Masker
+from .masks import BREAK, Masker
 from .notes import Notes, about
 from .readers import Row
 from .shapes import Shapes
-from .store import Batch
+from .store import Batch, Limit
 from .templates import PLAIN
 
 # Text that a piece is tokenised after. The first that does not merge with it serves.
@@ -22,12 +23,16 @@ _LEADS = ("\n", "\ue000", "0", "=")
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, shapes: Shapes, length: int, now: datetime) -> None:
+    def __init__(
+        self, tokenizer: Any, shapes: Shapes, limit: Limit, now: datetime, stops: Sequence[int] = ()
+    ) -> None:
+        """`stops` are the tokens at which the base model's generation ends."""
         if tokenizer.eos_token_id is None:
             raise BadInput("base_model: its tokenizer has no end token. Name a causal model.")
-        self._tokenizer, self._shapes, self._length = tokenizer, shapes, length
+        self._tokenizer, self._shapes, self._limit = tokenizer, shapes, limit
         self._masker = Masker(tokenizer, now)
         self._added = set(tokenizer.get_added_vocab().values())
+        self._stops = [stop for stop in stops if stop in self._added]
         usual, bare = tokenizer("a")["input_ids"], self._ids(["a"])[0]
         self._bos = usual[: usual.index(bare[0])]
         self._leads = dict(zip(_LEADS, self._ids(_LEADS)))
@@ -36,32 +41,51 @@ class Encoder:
             self._leads = {"": []}
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
-        notes, chats, pairs = Notes(), {}, {}
+        notes, chats, pairs, unfinished = Notes(), {}, {}, set()
         chat_model, eos = bool(self._tokenizer.chat_template), self._tokenizer.eos_token
         for number, (place, row) in enumerate(rows):
             said: dict[str, None] = {}
             with about(place):
                 example = self._shapes.example(row, said.setdefault, chat_model)
                 if example.messages:
-                    chats[number] = self._masker.render(example, said.setdefault)
-                    chats[number][0].encode()
+                    text, cuts = self._masker.render(example, said.setdefault)
+                    chats[number] = self._limit.within(text).encode().decode(), cuts
+                    if example.learned[-1] + 1 < len(example.messages):
+                        unfinished.add(number)
                 else:
                     answer = example.answer
                     while answer.rstrip().endswith(eos):
                         answer = answer.rstrip().removesuffix(eos)
                     if not answer.encode().strip():
                         raise BadInput("the answer is only an end token. Fill it in.")
-                    pairs[number] = example.prompt.encode().decode(), answer
+                    parts = example.prompt.encode().decode(), answer
+                    pairs[number] = self._limit.within(parts[0]), self._limit.within(parts[1])
             for text in said:
                 notes.add(text, place)
         found = dict(zip(chats, self._chats(list(chats.values()))))
         found.update(zip(pairs, self._pairs(list(pairs.values()))))
-        whole = [found[number] for number in range(len(rows))]
-        cut = [row[: self._length] for row in whole]
+        whole, ends = [], set()
+        for number, (place, _) in enumerate(rows):
+            ids = found[number]
+            if number not in unfinished and len(learned := np.flatnonzero(ids >= 0)):
+                end = int(ids[learned[-1]])
+                if len(ids) <= self._limit.tokens:
+                    ends.add(end)
+                if self._stops and end not in self._stops:
+                    # An adapter cannot change where its base stops, so that token is learned too.
+                    ids = np.append(ids[: learned[-1] + 1], np.int32(self._stops[0]))
+            if len(ids) > self._limit.tokens and not self._limit.cuts:
+                with about(place):
+                    raise self._limit.refusal(f"{len(ids):,} tokens")
+            whole.append(ids)
+        cut = [row[: self._limit.tokens] for row in whole]
         # Nothing predicts the first token.
         counts = [(len(w), len(c), np.count_nonzero(c[1:] >= 0)) for w, c in zip(whole, cut)]
         template = PLAIN if chats and not chat_model else None
-        return Batch(np.concatenate(cut), np.array(counts, np.int64), notes, template)
+        sizes = np.array(counts, np.int64)
+        return Batch(
+            np.concatenate(cut), sizes, notes, template, ends=frozenset(ends & self._added)
+        )
 
     def _pairs(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Any]:
         # Apart, so that the prompt's tokens are those that it will have at inference.
@@ -79,13 +103,16 @@ class Encoder:
         found = self._encode([text for text, _ in chats], return_offsets_mapping=fast)
         for number, (text, cuts) in enumerate(chats):
             ids = found["input_ids"][number]
-            places = fast and self._places(text, cuts, ids, found["offset_mapping"][number])
+            is_plain = fast and BREAK not in text
+            places = is_plain and self._places(text, cuts, ids, found["offset_mapping"][number])
             if not places:
+                first, *rest = text[: cuts[0]].split(BREAK)
+                ids, places = self._ids([first])[0], []
                 pieces = [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], None])]
-                ids, places = self._ids([text[: cuts[0]]])[0], []
-                for piece in self._following(pieces):
+                for parts in [rest, *(piece.split(BREAK) for piece in pieces)]:
+                    ids += itertools.chain.from_iterable(self._following(parts))
                     places.append(len(ids))
-                    ids += piece
+                places.pop()
             yield _masked(ids, places)
 
     def _places(self, text: str, cuts: list[int], ids: list[int], offsets: Any) -> Any:

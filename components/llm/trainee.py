@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import json
-import os
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 
@@ -18,10 +14,19 @@ from ..training.process_group import Group
 from ..training.recipe import BadInput, Recipe
 from . import adapters
 from .base import CAUSAL, PART_BYTES, Base, is_for_text, tensors
+from .model_files import Shards
 
 
 class Trainee:
-    def __init__(self, base: Base, inputs: Mapping[str, Any], recipe: Recipe, group: Group) -> None:
+    def __init__(
+        self,
+        base: Base,
+        inputs: Mapping[str, Any],
+        recipe: Recipe,
+        group: Group,
+        added: Sequence[int] = (),
+    ) -> None:
+        """`added` are the tokenizer's added tokens that are to be learned."""
         self._base, self._recipe, self._group = base, recipe, group
         self._computed_in = parallel.autocast_type(recipe.precision, group.device)
         method = inputs["method"]
@@ -45,14 +50,12 @@ class Trainee:
         if base.kind != CAUSAL:
             body = set(self.model.base_model.parameters())
             trained += [each for n, each in own.items() if n in base.missing or each not in body]
-        elif missing := sorted(filter(is_for_text, base.missing)):
-            group.warn(
-                f"base_model lacks {len(missing)} weights, such as {missing[0]}: they are random."
-            )
         self.model.requires_grad_(False)
         if method != "full":
             settings = adapters.config(base.outline, inputs)
+            settings.trainable_token_indices = self._rows_to_train(added) if added else None
             self._peft = adapters.adapted(self.model, settings, inputs["base_model"], base.folder)
+            trained += [rows for _, rows in adapters.token_rows(self.model).values()]
         for each in trained:
             if each.is_floating_point():
                 each.data = each.data.float()
@@ -70,38 +73,43 @@ class Trainee:
             return parallel.spread(module, strategy, group)
         sharded = parallel.spread(module, strategy, group, self._computed_in)
         sharded.to_empty(device=group.device)
-        own = tensors(self.model)
+        own, rows = tensors(self.model), adapters.token_rows(self.model)
         torch.manual_seed(self._recipe.seed)
         for name, value in self._base.weights(group.say):
             _fill(own[name], value)
+            if name in rows:
+                _fill(rows[name][1], value[rows[name][0]])
             del value
         self._start_adapters()
         group.barrier()
         return sharded
 
     def save_adapter(self, folder: str) -> None:
-        """Every rank must call this and `save_whole`. Rank 0 writes."""
-        named = self.trained.named_parameters()
+        """Every rank must call this and `save_whole`. Rank 0 writes. This one ends the model."""
+        named = self.trained.named_parameters(remove_duplicate=False)
         state = {name: _whole(each).cpu() for name, each in named if each.requires_grad}
         if self._group.rank == 0:
             self.trained.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        # That makes room for the check of the export.
+        for each in self.model.parameters() if self._recipe.strategy == "ddp" else ():
+            each.data = each.data.new_empty(0)
 
     @torch.no_grad()
-    def save_whole(self, folder: str) -> None:
-        """The base's files with what training changed, a shard at a time, in their own type."""
-        base, own, is_first = self._base, tensors(self.model), self._group.rank == 0
-        if base.is_quantized:
-            if is_first:
-                self.trained.merge_and_unload().save_pretrained(folder)
-            return
+    def save_whole(self, folder: str, dtype: Any) -> None:
+        """The base's files with what training changed, a shard at a time."""
+        base, own = self._base, tensors(self.model)
         layers = {f"{n}.weight": m for n, m in self.model.named_modules() if hasattr(m, "lora_A")}
+        rows = adapters.token_rows(self.model)
         kept = base.missing | (set() if self._peft else self.model.state_dict().keys())
-        parts, index = base.parts(PART_BYTES), {}
+        parts = base.parts(math.inf if base.is_quantized else PART_BYTES)
+        files = Shards(folder) if self._group.rank == 0 else None
         for number, names in enumerate(parts, 1):
-            shard = base.part(names) if is_first else None
+            shard = files and base.part(names, dtype)
+            shard = shard.dequantize() if shard and base.is_quantized else shard
             found = tensors(shard) if shard else {}
             for name in names:
-                if name in kept or own[name].requires_grad:
+                # Adapters have learned to go with the 4-bit weights, and not with the original.
+                if name in kept or own[name].requires_grad or hasattr(own[name], "quant_state"):
                     value = _whole(own[name])
                     if shard:
                         found[name].copy_(value)
@@ -109,18 +117,40 @@ class Trainee:
                     value = adapters.change(layers[name], _whole)
                     if shard:
                         found[name].add_(value.cpu())
-            if shard and len(parts) == 1:
-                shard.save_pretrained(folder)
-            elif shard:
-                file = f"model-{number:05}-of-{len(parts):05}.safetensors"
-                index.update(dict.fromkeys(_save_shard(shard, Path(folder, file)), file))
-                self._group.say(f"saved {file}")
+                if name in rows:
+                    value = _whole(rows[name][1])
+                    if shard:
+                        found[name][rows[name][0]] = value.to(found[name])
+            if files:
+                files.add(shard)
+            if parts[1:]:
+                self._group.say(f"saved part {number} of {len(parts)}")
             # The others wait here, where they cannot time out.
             self._group.barrier()
-        if index:
-            size = sum(os.path.getsize(f"{folder}/{file}") for file in set(index.values()))
-            text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=1)
-            Path(folder, "model.safetensors.index.json").write_text(text)
+        if files:
+            files.finish(base)
+
+    def _rows_to_train(self, added: Sequence[int]) -> dict[str, list[int]] | None:
+        """As a base model's chat tokens, which its own training never saw."""
+        model, group = self.model, self._group
+        head, first = model.get_output_embeddings(), model.get_input_embeddings()
+        # Of two that are tied, peft wants the input's name.
+        layer = first if first.weight is head.weight else head
+        name = next(name for name, module in model.named_modules() if module is layer)
+
+        def find() -> list[int]:
+            weight = layer.weight
+            if weight.is_meta:
+                names = [n for n, each in tensors(model).items() if each is weight]
+                weight = tensors(self._base.part(names))[names[0]]
+            return adapters.untrained(weight, [token for token in added if token < len(weight)])
+
+        if not (tokens := group.decided_by_first(find)):
+            return None
+        group.say(
+            f"also training the rows of the tokens {tokens}, which base_model has not learned"
+        )
+        return {name: tokens}
 
     def _start_adapters(self) -> None:
         for weight, value in adapters.first_weights(self.model, self._recipe.seed):
@@ -132,6 +162,13 @@ def check(base: Base, inputs: Mapping[str, Any], recipe: Recipe) -> None:
     method, outline = inputs["method"], base.outline
     if base.is_quantized and (method == "full" or recipe.strategy == "fsdp"):
         raise BadInput("base_model: it is quantized. Use its original, or lora with strategy ddp.")
+    is_whole = inputs.get("merge", True)
+    if (
+        base.is_quantized
+        and is_whole
+        and "bitsandbytes" not in str(base.config.quantization_config)
+    ):
+        raise BadInput("base_model: its quantized weights cannot be merged. Use its original.")
     if method != "full":
         adapters.config(outline, inputs)
 
@@ -157,18 +194,8 @@ def _fill(target: Any, value: Any) -> None:
 
 
 def _whole(tensor: Any) -> Any:
+    if hasattr(tensor, "quant_state"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(tensor.data, tensor.quant_state)
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
-
-
-def _save_shard(model: Any, path: Path) -> list[str]:
-    """Through transformers, which gives the weights the names that other programs expect."""
-    state = {name: value for name, value in model.state_dict().items() if not value.is_meta}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        model.save_pretrained(scratch, state_dict=state, max_shard_size="1000GB")
-        for file in Path(scratch).iterdir():
-            file.replace(path if file.suffix == ".safetensors" else path.with_name(file.name))
-    if not path.exists():
-        return []
-    with safetensors.safe_open(path, "pt") as file:
-        return list(file.keys())

@@ -59,7 +59,8 @@ class Checkpoints:
             return None
         # A load that fails may have changed some of the state.
         unused = copy.deepcopy(self._optimizer.state_dict())
-        weights, fresh = get_state_dict(self._model, self._optimizer)
+        both: Any = get_state_dict(self._model, self._optimizer)
+        weights, fresh = both
         first: dict[str, Any] = {}
         for saved in own + others:
             try:

@@ -18,7 +18,7 @@ def seed(*parts: int) -> None:
     random.seed(first)
     numpy.random.seed(second)
     torch.default_generator.manual_seed(third)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed(third)
 
 

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -119,27 +119,26 @@ class Trainer:
             signal.signal(signal.SIGTERM, handler)
         return int(steps)
 
-    def evaluate(self, rows: Any) -> dict[str, float]:
-        """The mean of each value that the loss function gives, with every row counted once."""
+    @torch.no_grad()
+    def evaluate(self, rows: Any, each: Callable[[Piece], Any] = id) -> dict[str, float]:
+        """The mean of each value that the loss function gives, with every row counted once.
+
+        `each` is called after each of this rank's passes.
+        """
         sums: dict[str, float] = {}
         weight = 0
-        for piece, values in self.passes(rows):
+        self.model.eval()
+        for piece, batch in rows.evaluation(self._recipe, self._group):
             weight += piece.weight
-            for name, value in values.items():
+            for name, value in self._forward(piece, batch).items():
                 sums[name] = sums.get(name, 0.0) + (piece.weight and float(value) * piece.weight)
+            each(piece)
+        parallel.release(self._own)
         totals = torch.tensor([*(sums[name] for name in sorted(sums)), weight], dtype=torch.float64)
         dist.all_reduce(totals, group=self._group.control)
         means = dict(zip(sorted(sums), (totals / totals[-1]).tolist()))
         require_finite(means["loss"], "on the evaluation rows")
         return means
-
-    @torch.no_grad()
-    def passes(self, rows: Any) -> Iterator[tuple[Piece, Mapping[str, Any]]]:
-        """What the loss function gives for this rank's share of the rows."""
-        self.model.eval()
-        for piece, batch in rows.evaluation(self._recipe, self._group):
-            yield piece, self._forward(piece, batch)
-        parallel.release(self._own)
 
     @torch.no_grad()
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -150,15 +149,19 @@ class Trainer:
         parallel.release(self._own)
         return result
 
-    def try_pass(self, batch: Any) -> None:
-        """A pass as in training, which changes nothing."""
+    def try_passes(self, batch: Any, count: int) -> None:
+        """As in one step of training, but nothing changes."""
         self.model.train()
         try:
-            with self._autocast():
-                loss = self._own(batch)["loss"]
-            loss.backward()
+            for _ in range(count):
+                with self._autocast():
+                    loss = self._own(batch)["loss"]
+                loss.backward()
         finally:
             self._optimizer.zero_grad()
+
+    def free_optimizer(self) -> None:
+        self._optimizer.state.clear()
 
     def _begin_reports(self, folder: Any, steps: int, before: float | None) -> Any:
         """Returns what reports a step's loss."""

@@ -63,7 +63,7 @@ def preview(
     completion_column: str = "",
     messages_column: str = "",
     prompt_template: str = "",
-    max_length: int = 1024,
+    max_length: int = 0,
     eval_fraction: float = 0.1,
     eval_dataset: str | os.PathLike[str] = "",
     seed: int = 0,

@@ -28,6 +28,7 @@ TUNINGS = {
     "tied weights": ("gemma2", {"strategy": "fsdp", "merge": True, "eval_every_steps": 2}),
     "a state": ("mamba", {"strategy": "fsdp", "global_batch_size": 1}),
     "mixed precision": ("gemma2", {"strategy": "fsdp", "method": "full", "precision": "bf16"}),
+    "new tokens": ("base", {"strategy": "fsdp", "data": "chats.csv"}),
     "a classifier": ("encoder", {"strategy": "fsdp", "method": "lora", "data": "rows.csv"}),
 }
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.components import on_several_ranks as cases
-from tests.components import test_classifier, tiny_models
+from tests.components import test_classifier, test_export, tiny_models
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, ROOT, Started
 from trainpool.components.training.process_group import joined
@@ -30,6 +30,7 @@ def test_several_ranks_agree_with_one(ranks, alone):
     for name in ("gemma3", "gemma2", "mixtral", "mamba"):
         tiny_models.save(name, name)
     tiny_models.write_rows(), test_classifier.write(), test_classifier.save_encoder()
+    test_export.save_chat_base(is_tied=True)
     launch = [BIN / "trainpool", "launch", f"--nproc-per-node={ranks}", "--launcher=direct"]
     several = Started([*launch, cases.__file__, "found.json"], {"PYTHONPATH": str(ROOT)})
     expected = {name: cases.tune(name, alone, strategy="ddp") for name in cases.TUNINGS}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
 from tests.components import tiny_models
@@ -121,6 +122,12 @@ def test_what_is_changed_or_left_out_is_said():
     ("text", "message"),
     [
         ("text,label\na,x\nb,\n", "rows:3: label is empty"),
+        ("text,label\na,x\nb,N/A\n", "rows:3: its label is N/A, which stands for a missing one"),
+        ("text,label\na,x\nb,nan\n", "rows:3: its label is nan"),
+        ("text,label\na,x\nb,-\n", "rows:3: its label is -"),
+        ("text,label\na,x\nb,\"['x', 'y']\"\n", "rows:3: it has several labels"),
+        ("text,label\na,x|y\nb,x\nc,y\n", "rows:2: it has several labels"),
+        ("text,label\na,x\nb,y\n", "no label has two rows"),
         ("text,label\na,x\nb,x\nc,x\n", "every training row has the label x"),
         ("text,rating,sentiment\na,1,x\n", "rating and sentiment could be label"),
         ("text,verdict\na,1\n", "no column is label. Its columns are text, verdict"),
@@ -130,12 +137,80 @@ def test_what_is_changed_or_left_out_is_said():
             "rows:1002: there are over 1,000",
         ),
     ],
-    ids=["empty", "one label", "two columns", "no column", "a list", "too many"],
+    ids=lambda value: value[:30],
 )
 def test_mistakes(text, message):
     Path("rows").write_text(text)
     with pytest.raises(BadInput, match=message):
         read("rows")
+
+
+def test_which_labels_are_one():
+    apart = [
+        "1",
+        "10",
+        "1,000",
+        "1.000",
+        "1,5",
+        "5",
+        "01",
+        "none",
+        "+",
+        "-",
+        "Maße",
+        "Masse",
+        "a, b",
+    ]
+    same = ["café noir", "cafe\u0301 noir", " café\xa0 noir\u200b", "\uff43afé noir"]
+    rows = [("text", f'"{label}"') for label in [*apart, *same]]
+    assert {label for _, label in read(write(rows=rows))[0]} == {*apart, same[0]}
+
+
+def classified(base, rows, **inputs):
+    """The figures, and the names in the model's config."""
+    inputs = {"data": write(rows=rows), "max_steps": 1, **inputs}
+    done = tiny_models.trained(base, ClassifierRun, finetune_classifier, **inputs)
+    names = transformers.AutoConfig.from_pretrained(done["model"].path).id2label
+    return {**done["metrics"].metadata, "model": done["model"].path}, list(names.values())
+
+
+@pytest.mark.parametrize("count", [1, 2, 10])
+def test_a_model_that_never_gives_a_rare_label_has_no_good_f1(count):
+    rows = [("a", "fraud")] * count + [("a", "fine")] * 190
+    facts, _ = classified(save_encoder(), rows, max_steps=5, learning_rate=0.01)
+    assert facts["held_out_rows"] == 19 + (count > 1)
+    assert facts["f1"] == pytest.approx(0.5 if count == 1 else 19 / 39)
+
+
+def test_a_bases_own_head_keeps_its_rows():
+    def renamed(*names):
+        new = dict(zip(["High", "low", "mid"], names, strict=False))
+        return [(text, new[label]) for text, label in ROWS if label in new]
+
+    facts, _ = classified(save_encoder(), ROWS, max_steps=50, learning_rate=0.005)
+    base, own = facts["model"], ["z", "x", "y"]
+    transformers.AutoConfig.from_pretrained(base, id2label=dict(enumerate(own))).save_pretrained(
+        base
+    )
+    for given, expected in [
+        (own, own),
+        (["Z", "X"], ["Z", "X", "y"]),
+        (["c", "a", "b"], ["c", "a", "b"]),
+        (["0", "1", "2"], ["0", "1", "2"]),
+    ]:
+        facts, names = classified(base, renamed(*given))
+        assert (facts["accuracy"], facts["f1"], names) == (1, 1, expected)
+    facts, names = classified(base, renamed(*own) + [("q", "a")] * 10, strategy="fsdp")
+    assert names == [*own, "a"] and facts["accuracy"] >= 6 / 7
+    with pytest.raises(BadInput, match="the training diverged"):
+        classified(base, renamed(*own), learning_rate=5.0)
+
+
+def test_a_base_that_lacks_more_than_its_head_is_refused():
+    weights = load_file(path := f"{save_encoder()}/model.safetensors")
+    save_file({k: v for k, v in weights.items() if "layer.1." not in k}, path, {"format": "pt"})
+    with pytest.raises(BadInput, match="lack 16 of its weights"):
+        classified("encoder", ROWS)
 
 
 def test_a_large_matrix_keeps_every_row_in_fewer_cells():

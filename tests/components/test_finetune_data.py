@@ -90,7 +90,6 @@ SAVED = {
     "sep": f"sep=;\n{SEMICOLONS}",
     "spaced": SEMICOLONS.replace(";c", "; c").replace(";0", "; 0").replace(";1", "; 1"),
     "title": f"Conversations\nMarch, April, May\n\n{SEMICOLONS}",
-    "windows-1252": CSV.encode("cp1252"),
     "excel's unicode text": TABS.encode("utf-16"),
     "parquet": as_parquet(ROWS),
     "feather": written(FRAME.to_feather),
@@ -110,7 +109,6 @@ def test_files_as_people_save_them(form, name):
         ("wrapped", "rows: its rows are those under data, and version is not used."),
         ("csv with an index", "rows:2 and 1 more: the column number 1 is not used."),
         ("title", "rows:1 and 1 more: this is above the header, and is not used."),
-        ("windows-1252", "rows: it is read as windows-1252. If that is wrong, save it as UTF-8."),
         ("xlsx", "rows: the sheet about is not used."),
     ],
 )
@@ -131,7 +129,9 @@ def test_a_file_larger_than_one_read():
     texts = [("", row["text"]) for row in rows]
     assert pairs(json.dumps(rows)) == texts
     lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    assert pairs(lines.encode("cp1252")) == pairs(lines.encode("utf-16")) == texts
+    assert pairs(lines.encode("utf-16")) == texts
+    with pytest.raises(BadInput, match="rows:5: this is not UTF-8"):
+        read(lines.encode("cp1252"))
     with pytest.raises(BadInput, match="rows:6: text is empty"):
         read(lines + '\n{"text": ""}')
 
@@ -145,6 +145,59 @@ def test_values_keep_their_types():
     for data in (json.dumps(rows), as_parquet(rows), pandas.DataFrame(rows).to_csv()):
         found = [one.messages[1]["tool_calls"][0]["function"]["arguments"] for one in read(data)[0]]
         assert json.dumps(found) == json.dumps(arguments)
+
+
+AFTERNOON = datetime.datetime(2024, 2, 1, 15, 4, 5)
+SHOWN = [
+    (0.2, "0%", "20%"),
+    (-0.12345, "0.00%", "-12.35%"),
+    (2134, "00000", "02134"),
+    (2.675, "0.00", "2.68"),
+    (0.5, "#.##", ".5"),
+    (-0.001, "0.0", "0.0"),
+    (0.1 + 0.2, "General", "0.3"),
+    (12, "@", "12"),
+    (True, "General", "TRUE"),
+    (1234567.891, '"$"#,##0.00', "$1,234,567.89"),
+    (-1234, "#,##0_);[Red]\\(#,##0\\)", "(1,234)"),
+    (0, '_($* #,##0.00_);_($* (#,##0.00);_($* "-"??_);_(@_)', "$-"),
+    (9.5, "#,##0.00\\ [$€-407]", "9.50 €"),
+    (1_250_000, '0.0,,"M"', "1.3M"),
+    (3, 'General" kg"', "3 kg"),
+    (2125550123, "[<=9999999]###\\-####;\\(###\\)\\ ###\\-####", "(212) 555-0123"),
+    (0.00012345, "0.00E+00", "1.23E-04"),
+    (9.999, "0.0E+00", "1.0E+01"),
+    (1.75, "# ?/?", "1 3/4"),
+    ("7", '"No. "@', "No. 7"),
+    (AFTERNOON, "dd/mm/yyyy hh:mm", "01/02/2024 15:04"),
+    (AFTERNOON, "[$-409]dddd, mmmm d, yyyy;@", "Thursday, February 1, 2024"),
+    (AFTERNOON, "mmm-yy", "Feb-24"),
+    (AFTERNOON, "mm-dd-yy", "2024-02-01"),
+    (AFTERNOON.time(), "h:mm AM/PM", "3:04 PM"),
+    (AFTERNOON.time(), "mm:ss", "04:05"),
+    (datetime.timedelta(hours=26, minutes=3), "[h]:mm", "26:03"),
+]
+
+
+def formatted(cells):
+    book = openpyxl.Workbook()
+    book.active.append(["text"])
+    for number, (value, code, *_) in enumerate(cells, 2):
+        book.active.cell(number, 1, value).number_format = code
+    return written(book.save)
+
+
+def test_a_cell_is_learned_as_it_is_shown():
+    assert [answer for _, answer in pairs(formatted(SHOWN))] == [text for *_, text in SHOWN]
+    with pytest.raises(BadInput, match=r"row 2: the format \[\$-407\]d. mmmm of A2 is not known"):
+        read(formatted([(AFTERNOON, "[$-407]d. mmmm")]))
+
+
+def test_a_sheets_name_says_whether_it_is_trained_on():
+    names = ["test_set", "Latest", "ValRows", "2024 holdout", "train_set"]
+    Path("d").write_bytes(workbook(**{name: [["text"], [name]] for name in names}))
+    assert splits()[0] == ["Latest", "train_set"] and "sheet test_set is not used" in splits()[2]
+    assert splits("")[0] == ["test_set", "ValRows", "2024 holdout"]
 
 
 def test_chats_that_pandas_took_from_parquet_to_csv():
@@ -169,7 +222,14 @@ def test_chats_that_pandas_took_from_parquet_to_csv():
         (json.dumps([*ROWS, {"prompt": "a"}], indent=1), "rows", "rows:10, row 3: expected the"),
         ('{"text": "a", "text": "b"}', "rows", "rows:1: the key text is given twice"),
         ('{"prompt": "a", "completion": NaN}', "rows", "rows:1: completion is empty"),
-        ("text\né\n".encode() + b"\xe9", "rows", "rows:3: not valid text"),
+        (
+            "text\né\n".encode() + b"\xe9",
+            "rows",
+            "rows:3: this is not UTF-8 text. Save the file as",
+        ),
+        ("text\nhi\n дождь".encode("cp1251"), "rows", "rows:3: this is not UTF-8"),
+        ("text\n今日は晴れ".encode("shift-jis"), "rows", "rows:2: this is not UTF-8"),
+        (workbook(test_set=[["text"], ["a"]]), "rows", "the sheet test_set is not for training"),
         (SAVED["gzip"][:-9], "rows", "rows: it is unreadable, damaged or cut short"),
         (SAVED["parquet"][:-9], "rows", "rows: it is unreadable, damaged or cut short"),
         (SAVED["xlsx"][:-99], "rows", "rows: it is unreadable, damaged or cut short"),
@@ -182,7 +242,7 @@ def test_chats_that_pandas_took_from_parquet_to_csv():
         (
             b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(16),
             "rows.xls",
-            "rows.xls: this is not a format",
+            "rows.xls:1: this is not UTF-8 text.* or as .xlsx",
         ),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value[:30],

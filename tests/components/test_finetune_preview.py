@@ -17,6 +17,7 @@ from tests.rigs.project import write_files
 from trainpool.cli import cli
 from trainpool.components import finetune
 from trainpool.components.llm import models, preparing, workers
+from trainpool.components.llm.tokenizing import Encoder
 from trainpool.components.training.recipe import BadInput
 
 pytestmark = pytest.mark.slow
@@ -108,7 +109,7 @@ def test_the_command_marks_what_is_learned_and_counts(model):
     [
         ([], {}, "rows: it has no rows"),
         ([{"q": "a"}], {"base_model": "/no/such/model"}, "rows:1: expected the column"),
-        (counting(2), {"max_length": 1}, "max_length: expected 2 to"),
+        (counting(2), {"max_length": 1}, "max_length: expected 2 or more"),
         (counting(2), {"max_length": 3}, "no training row has an answer in 3 tokens"),
         (counting(2), {"eval_dataset": "none"}, "eval_dataset: no such file"),
     ],
@@ -117,6 +118,35 @@ def test_mistakes(model, rows, options, message):
     write("rows", rows)
     with pytest.raises(trainpool.InputError, match=message):
         trainpool.preview("rows", **{"base_model": model} | options)
+
+
+def test_by_default_no_answer_is_cut(model):
+    def preview(words, **options):
+        write("rows", [{"prompt": "a", "completion": " word" * count} for count in (1, words)])
+        return trainpool.preview("rows", model, rows=0, **options)
+
+    found = preview(8190)
+    assert (found.cut_rows, found.longest_row, found.max_length) == (0, 8192, 8192)
+    with pytest.raises(trainpool.InputError, match="rows:2: it has 8,193 tokens, and the model"):
+        preview(8191)
+    assert preview(8191, max_length=9000).cut_rows == 1
+
+
+@pytest.mark.parametrize("column", ["prompt", "question"])
+def test_a_giant_row_never_reaches_the_tokenizer(column, model, monkeypatch):
+    real, sizes = Encoder._encode, []
+
+    def encode(self, texts, **options):
+        sizes.extend(map(len, texts))
+        return real(self, texts, **options)
+
+    monkeypatch.setattr(Encoder, "_encode", encode)
+    write("rows", [{column: "a", "completion": " word" * count} for count in (1, 200_000)])
+    with pytest.raises(trainpool.InputError, match="rows:2: it has 1,000,.* characters.* max_len"):
+        trainpool.preview("rows", model)
+    cut = trainpool.preview("rows", model, max_length=40).examples[1]
+    assert cut.cut and cut.pieces[-1].text.startswith(" word word") and len(cut.input_ids) == 40
+    assert max(sizes) < 110_000
 
 
 def test_preview_has_the_components_defaults():

@@ -14,7 +14,7 @@ import transformers
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up, trained
 from tests.rigs.marks import repeats
-from trainpool.components.llm import attention, memory, models, trainee
+from trainpool.components.llm import adapters, attention, memory, models, trainee
 from trainpool.components.training.dealing import Dealer
 from trainpool.components.training.recipe import BadInput
 from trainpool.components.training.trainer import Trainer
@@ -71,7 +71,7 @@ def test_a_model_that_does_not_fit_it_takes_the_plain_way(model_type, said, caps
 def test_a_loss_on_the_routers_is_kept():
     folder = save("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     with set_up(folder) as run, run.objective.as_loaded():
-        row, model = run.prepared.training[0], run.model.eval()
+        row, model = run.prepared.training[0], run.model.train()
         ids, labels = (torch.tensor(each)[None] for each in row)
         expected = model(input_ids=ids, labels=labels).loss
         run.objective.is_joined = False
@@ -105,6 +105,19 @@ def test_the_gpus_attention_gets_the_arguments_that_torch_takes(monkeypatch):
     assert not attention.varlen_works("cpu", torch.bfloat16)
 
 
+def test_the_cpus_dropout_drops_each_value_alike_and_keeps_the_mean():
+    torch.manual_seed(0)
+    given = torch.ones(4000, 2, 5, requires_grad=True)
+    found = torch.stack([adapters.thinned(each, 0.1) for each in given])
+    found.sum().backward()
+    assert given.grad.equal(found) and (found.mean(0) - 0.9).abs().max() < 0.02
+    with set_up(save("llama"), lora_dropout=0.2) as run:
+        layer, x = run.model.model.layers[0].mlp.up_proj, torch.randn(32).expand(40_000, 32)
+        layer.lora_B["default"].weight.data.normal_()
+        noisy, plain = layer.train()(x), layer.eval()(x[:1])[0]
+        assert noisy.std(0).min() > 0.5 and (noisy.mean(0) - plain).abs().max() < 0.06
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_each_row_is_dealt_once_and_no_rank_has_much_more(padded):
     draw = random.Random(0)
@@ -133,21 +146,22 @@ def test_less_memory_changes_the_passes_and_not_the_result(monkeypatch, capsys):
     assert [loss for loss, _ in found] == pytest.approx([found[0][0]] * 3, abs=1e-5)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 250_000)
     with pytest.raises(
-        BadInput, match="tokens does not fit.* lower max_length; method qlora; strategy fsdp"
+        BadInput,
+        match="tokens does not fit.* lower max_length, which cuts rows; method qlora; strategy fsdp",
     ):
         trained(folder, **inputs)
     assert "step 1" not in capsys.readouterr().out
 
 
 def test_a_trial_that_runs_out_of_memory_halves_the_pass(monkeypatch, capsys):
-    real = Trainer.try_pass
+    real = Trainer.try_passes
 
-    def try_pass(self, batch):
+    def try_passes(self, batch, count):
         if len(batch["lengths"]) > 2:
             torch.empty(1 << 50)
-        real(self, batch)
+        real(self, batch, count)
 
-    monkeypatch.setattr(Trainer, "try_pass", try_pass)
+    monkeypatch.setattr(Trainer, "try_passes", try_passes)
     trained(save("llama"), **STEPS)
     assert "up to 50 tokens in a pass\n" in capsys.readouterr().out
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import tempfile
+from datetime import datetime
 from pathlib import Path
 
 import tokenizers
@@ -14,6 +15,7 @@ from kfp import dsl
 
 from trainpool import components
 from trainpool.components.llm.causal import CausalRun
+from trainpool.components.llm.preparing import Preparation
 from trainpool.components.training.process_group import joined
 from trainpool.components.training.recipe import Recipe
 
@@ -158,6 +160,12 @@ def set_up(base, **given):
         yield run
 
 
+def held_out(inputs):
+    return list(
+        Preparation(inputs, tempfile.mkdtemp(dir="."), print, datetime.now()).divide().held_out
+    )
+
+
 def plain_loss(model, rows, together=True):
     """The mean over the learned tokens, from the logits of the model's own padded pass."""
     if not together:
@@ -171,7 +179,7 @@ def plain_loss(model, rows, together=True):
 
     mask = stacked([[1] * len(row.ids) for row in rows], 0)
     ids, labels = stacked([r.ids for r in rows], 0), stacked([r.labels for r in rows], -100)
-    logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+    logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits.float()
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 

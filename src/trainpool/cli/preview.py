@@ -38,7 +38,11 @@ def _input(name: str, kind: Any, meaning: str) -> Callable[[_Command], _Command]
 @_input("prompt-template", str, "Makes the prompt from columns, such as '{title}: {body}'.")
 @_input("completion-column", str, "The column of answers.")
 @_input("text-column", str, "The column of plain text.")
-@_input("max-length", int, "Longer rows are cut to this many tokens.")
+@_input(
+    "max-length",
+    int,
+    "Cut longer rows to this many tokens. Default: refuse what does not fit the model.",
+)
 @_input("eval-fraction", float, "The share of the rows that is held out.")
 @_input("eval-dataset", click.Path(), "A file or folder of held-out rows.")
 @_input("seed", int, "Decides which rows are held out.")
@@ -74,7 +78,9 @@ def _page(found: Preview) -> str:
             f"Tokens: {found.tokens:,}, with {found.learned_tokens:,} learned. The longest row "
             f"has {found.longest_row:,}.",
             f"Rows cut to {found.max_length:,} tokens: {found.cut_rows:,}, with "
-            f"{found.left_out_rows:,} left out for having no answer left.",
+            f"{found.left_out_rows:,} left out for having no answer left."
+            if found.cut_rows
+            else "No row is cut.",
         ]
     )
 
