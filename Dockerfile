@@ -1,5 +1,5 @@
 # For replicas that cannot pip install. Build it from a clone, and name it as `image` in the config.
-ARG BASE=pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime
+ARG BASE=pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime
 FROM ${BASE}
 
 RUN useradd --create-home --uid 10001 trainer

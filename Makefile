@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export XDG_CACHE_HOME := $(CURDIR)/build/cache
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
 
-.PHONY: demo test test-all test-gpu servers quick lint reference test-models test-tensorflow test-oldest test-image-torch bench soak
+.PHONY: demo test test-all test-gpu servers quick lint reference test-models test-tensorflow test-oldest bench soak
 
 demo: .venv/demo-installed
 	$(BIN)/trainpool run pipelines/digits.py -c config/local.yaml
@@ -58,14 +58,12 @@ test-tensorflow: .venv/dev-installed
 test-oldest:
 	sh tests/rigs/oldest.sh
 
-test-image-torch:
-	sh tests/rigs/image_torch.sh
-
 # The peers get an environment of their own, with the same torch.
 bench: .venv/dev-installed
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet -c constraints.txt torch
 	build/peers/bin/pip install --quiet -c constraints.txt accelerate torchx peft trl
+	if command -v nvidia-smi; then build/peers/bin/pip install --quiet -c constraints.txt liger-kernel; fi
 	$(BIN)/python -m benchmarks $(ONLY)
 
 soak: .venv/dev-installed

@@ -6,7 +6,7 @@ from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model,
 
 from trainpool.components import builder
 from trainpool.components.recipe_inputs import with_recipe
-from trainpool.planning.images import TUNING_IMAGE
+from trainpool.planning.images import TORCH_IMAGE
 
 PACKAGES = [
     "torch>=2.6",
@@ -182,7 +182,7 @@ def _component(function: Any, name: str, others: str) -> Any:
     without = [*_NOT_NEEDED, *(f"llm/{module}" for module in others.split())]
     files = builder.own_modules("training", "llm", without=[f"{each}.py" for each in without])
     return builder.make_component(
-        function, name, files, code=name, base_image=TUNING_IMAGE, packages_to_install=PACKAGES
+        function, name, files, code=name, base_image=TORCH_IMAGE, packages_to_install=PACKAGES
     )
 
 

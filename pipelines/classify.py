@@ -31,7 +31,7 @@ def make_reviews(reviews: Output[Dataset], data: str = "") -> None:
 
 
 @dsl.component(
-    base_image="pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime",
+    base_image="pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime",
     packages_to_install=["transformers>=4.56"],
 )
 def predict(model: Input[Model], text: str) -> str:
@@ -73,5 +73,7 @@ def classify(
         export_uri=export_uri,
         report_to=report_to,
     )
-    label = predict(model=tuned.outputs["model"], text=text).output
-    return Outputs(tuned.outputs["accuracy"], tuned.outputs["f1"], label)
+    label = predict(model=tuned.outputs["model"], text=text)
+    # The image refuses KFP's pip install without this.
+    label.set_env_variable("PIP_BREAK_SYSTEM_PACKAGES", "1")
+    return Outputs(tuned.outputs["accuracy"], tuned.outputs["f1"], label.output)

@@ -5,7 +5,7 @@ from kfp.dsl import Metrics, Model, Output
 
 
 @dsl.component(
-    base_image="pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime", packages_to_install=["torch>=2.4"]
+    base_image="pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime", packages_to_install=["torch>=2.4"]
 )
 def train(
     steps: int, learning_rate: float, model: Output[Model], metrics: Output[Metrics]
@@ -53,5 +53,8 @@ def train(
 
 @dsl.pipeline
 def training(steps: int = 200, learning_rate: float = 0.01) -> float:
-    loss: float = train(steps=steps, learning_rate=learning_rate).outputs["Output"]
+    task = train(steps=steps, learning_rate=learning_rate)
+    # Where the task is not selected, the image refuses KFP's pip install without this.
+    task.set_env_variable("PIP_BREAK_SYSTEM_PACKAGES", "1")
+    loss: float = task.outputs["Output"]
     return loss

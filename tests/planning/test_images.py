@@ -4,6 +4,7 @@ import pytest
 from kfp import dsl
 
 import trainpool
+from tests.rigs.processes import ROOT
 from tests.samples.pipelines import planned
 from trainpool.components import finetune
 from trainpool.components.builder import TORCH_IMAGE
@@ -20,16 +21,16 @@ def gpu(name, count=1):
 @pytest.mark.parametrize(
     ("target", "used", "pool", "warning"),
     [
-        ("vertex", TORCH_IMAGE, gpu("p4"), "cannot run on NVIDIA_TESLA_P4.*cuda12.6"),
-        ("kubeflow", TORCH_IMAGE, gpu("p100"), "cannot run on NVIDIA_TESLA_P100"),
+        ("vertex", image("2.8.0", "12.8"), gpu("p4"), "cannot run on NVIDIA_TESLA_P4.*cuda12.6"),
+        ("kubeflow", image("2.8.0", "12.8"), gpu("p100"), "cannot run on NVIDIA_TESLA_P100"),
         ("vertex", TORCH_IMAGE, {"machine_type": "a4x-highgpu-4g"}, "has Arm CPUs"),
         ("vertex", TORCH_IMAGE, {"machine_type": "c4a-standard-8"}, "has Arm CPUs"),
         ("vertex", image("2.11.0", "12.8"), gpu("v100"), "cannot run on NVIDIA_TESLA_V100"),
-        ("vertex", image("2.8.0", "12.6"), gpu("b200", 8), "cannot run on NVIDIA_B200.*cuda12.8"),
+        ("vertex", image("2.8.0", "12.6"), gpu("b200", 8), "cannot run on NVIDIA_B200.*cuda13.0"),
         ("vertex", TORCH_IMAGE, gpu("v100"), None),
         ("vertex", image("2.8.0", "12.6"), gpu("p4"), None),
         ("vertex", "my/own:1", gpu("p4"), None),
-        ("local", TORCH_IMAGE, gpu("p4"), None),
+        ("local", image("2.8.0", "12.8"), gpu("p4"), None),
     ],
 )
 def test_hardware_that_the_image_cannot_use(target, used, pool, warning):
@@ -54,8 +55,11 @@ def test_a_task_that_is_not_selected_is_checked_too():
     assert pip.startswith("evaluate: ") and "PEP 668" in pip
 
 
-@pytest.mark.parametrize(("name", "cuda"), [("v100", "12.6"), ("t4", "12.8")])
-def test_fine_tuning_gets_an_image_that_runs_on_its_gpus(name, cuda):
-    block = {"enabled_for_node_names": "*", "replicas": 2, "primary_pool": gpu(name)}
+@pytest.mark.parametrize(("pool", "cuda"), [(gpu("v100"), "12.6"), (gpu("b200", 8), "13.0")])
+def test_the_default_image_has_the_tested_torch_and_runs_on_its_gpus(pool, cuda):
+    block = {"enabled_for_node_names": "*", "replicas": 2, "primary_pool": pool}
+    block["vertex"] = {"reservation_affinity_type": "any_reservation"}
     (task,) = trainpool.plan(finetune, {"target": "vertex", "distributed_training": block}).tasks
-    assert task.image == image("2.11.0", cuda) and not task.warnings
+    (tested,) = re.findall("torch==(.*)", (ROOT / "constraints.txt").read_text())
+    assert task.image == image(tested, cuda)
+    assert not [text for text in task.warnings if "pytorch" in text]

@@ -11,17 +11,15 @@ from trainpool.runtime.step.install import split_prelude
 from trainpool.runtime.variables import PIP_OVERRIDE
 
 # Google's, the registry's or PyTorch's own image can take its place through `image`.
-TORCH_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
-# For fine-tuning: it has a C compiler, and attention over rows of any lengths.
-TUNING_IMAGE = "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+TORCH_IMAGE = "pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime"
 _IMAGE = re.compile(r"(?:^|/)pytorch/pytorch:(\d{1,3})\.(\d{1,3})[.\d]*-cuda(\d{1,3})\.(\d{1,3})")
 
 
 def for_gpus(image: str, accelerators: Iterable[str | None]) -> str:
-    """The build of the fine-tuning image that runs on them."""
+    """The build of the default image that runs on them. That for CUDA 13 needs a newer driver."""
     generations = {machines.table()["generations"].get(name) for name in accelerators}
-    is_old = image == TUNING_IMAGE and generations & {"pascal", "volta"}
-    return image.replace("cuda12.8", "cuda12.6") if is_old else image
+    is_new = image == TORCH_IMAGE and "blackwell" in generations
+    return image.replace("cuda12.6", "cuda13.0") if is_new else image
 
 
 def hardware_warnings(image: str, machine_type: str | None, accelerator: str | None) -> list[str]:
@@ -40,7 +38,7 @@ def hardware_warnings(image: str, machine_type: str | None, accelerator: str | N
     if (is_dropped and cuda >= (12, 8)) or (generation == "blackwell" and cuda < (12, 8)):
         return [
             f"the torch in {image} cannot run on {accelerator}. Use another GPU, or an image such "
-            f"as pytorch/pytorch:2.8.0-cuda{'12.6' if is_dropped else '12.8'}-cudnn9-runtime."
+            f"as pytorch/pytorch:2.13.0-cuda{'12.6' if is_dropped else '13.0'}-cudnn9-runtime."
         ]
     return []
 

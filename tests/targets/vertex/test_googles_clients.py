@@ -1,5 +1,6 @@
 """Google's real client and real launcher, on a network that has only a stand-in server."""
 
+import ctypes.util
 import json
 import signal
 from pathlib import Path
@@ -217,5 +218,10 @@ def test_secrets_and_nccl_set_up_reach_every_rank(cloud):
     cloud.secrets["projects/the-project/secrets/hf-token/versions/latest"] = b"s3cret $$"
     script = "mkdir -p /usr/local/gib/scripts; echo NCCL_NET=gIB > /usr/local/gib/scripts/set_nccl_env.sh"
     cloud.host.run("sh", "-ec", f"mount -t tmpfs none /usr/local; {script}")
+    for machine in start_all():
+        network = "gIB" if ctypes.util.find_library("ibverbs") else "Socket"
+        assert f"got s3cret $$ {network}" in machine.ends_with(0).stdout
+    library = "touch /usr/local/libibverbs.so.1; echo LD_LIBRARY_PATH=/usr/local"
+    cloud.host.run("sh", "-ec", f"{library} >> /usr/local/gib/scripts/set_nccl_env.sh")
     for machine in start_all():
         assert "got s3cret $$ gIB" in machine.ends_with(0).stdout

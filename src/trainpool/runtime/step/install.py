@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes.util
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from .. import variables
 from ..errors import Problem
 from ..specs.workload import Environment
 from ..system import processes
-from ..system.logs import Lines, write
+from ..system.logs import Lines, say, write
 
 _DUMP = (
     "import json,os,sys\n"
@@ -107,6 +108,17 @@ def _for_pip(environment: Environment) -> Environment:
 def source(script: str, environment: Environment) -> Environment:
     command = ["bash", "-c", 'set -a; . "$0" && exec "$@"', script, environment.python]
     return _after(command, environment, "setup")
+
+
+def with_usable_network(environment: Environment) -> Environment:
+    """Google's script forces a plugin that needs libibverbs, which PyTorch's images lack."""
+    own = dict(environment.variables)
+    folders = own.get("LD_LIBRARY_PATH", "").split(":")
+    is_there = any(os.path.exists(f"{folder}/libibverbs.so.1") for folder in folders)
+    if own.get("NCCL_NET") == "gIB" and not (is_there or ctypes.util.find_library("ibverbs")):
+        say("warning: NCCL cannot use this machine's RDMA. Install libibverbs1 in the image.")
+        own["NCCL_NET"] = "Socket"
+    return Environment(environment.python, own)
 
 
 def _after(command: list[str], before: Environment, label: str) -> Environment:

@@ -79,7 +79,7 @@ class Step:
         environment = Environment(sys.executable, {**os.environ, **own})
         for script in spec.setup_scripts:
             if os.path.exists(script):
-                sourced = install.source(script, environment)
+                sourced = install.with_usable_network(install.source(script, environment))
                 environment = Environment(sourced.python, {**sourced.variables, **own})
             elif variables.RUN_DIR not in os.environ:
                 say(f"warning: {script} is missing, so NCCL will not use this machine's RDMA.")
