@@ -17,8 +17,8 @@ MEDIUM = 32_000, 2048, 8192, 12, 32, 8
 LLAMA_1B = 128_256, 2048, 8192, 16, 32, 8
 LLAMA_8B = 128_256, 4096, 14_336, 32, 32, 8
 _JOINED = ["use_liger_kernel=true", "padding_free=true", 'attention="varlen"']
-# Rows in a pass. The fastest of those that fit is the one to beat.
-TRL_ROWS = {"1B": (16, 32), "8B": (8, 16)}
+# The sizes, our goal, and TRL's rows in a pass: the fastest of those that fit is the one to beat.
+ON_GPU = {"1B": (LLAMA_1B, 60_000, (16, 32)), "8B": (LLAMA_8B, 13_000, (8, 16))}
 
 
 def write_model(sizes: tuple[int, ...], dtype: str) -> str:
@@ -79,29 +79,29 @@ def on_cpu() -> Iterator[str]:
     yield row("The same, peak memory", peak, RELEASED, old[1], 0.6, "GiB")
 
 
-def on_gpu() -> Iterator[str]:
+def on_gpu(name: str) -> Iterator[str]:
     import torch
 
     if not torch.cuda.is_available():
-        yield "| `finetune` on a GPU | not run: there is no GPU | | | |"
+        yield f"| `finetune` at {name} on a GPU | not run: there is no GPU | | | |"
         return
     write_rows(384)
-    for name, sizes, goal in (("1B", LLAMA_1B, 60_000), ("8B", LLAMA_8B, 13_000)):
-        model, found = write_model(sizes, "bfloat16"), []
-        for rows in TRL_ROWS[name]:
-            try:
-                found.append(measured([PEERS / "python"], "trl", model, *_JOINED, f"rows={rows}"))
-            except SystemExit as error:
-                if "out of memory" not in str(error):
-                    raise
-                yield f"| TRL at {name}, {rows} rows in a pass | out of memory | | | |"
-        for choice in ("auto", "on"):
-            rate, peak = measured([OURS / "python"], "ours", model, f'compile="{choice}"')
-            what = f"`finetune` at {name} on {torch.cuda.get_device_name()}, `compile: {choice}`"
-            yield row(what, rate, "the goal for an H100", goal, -1, "tokens/s")
-            for their_rate, their_peak in sorted(found)[-1:]:
-                yield row("The same", rate, "TRL with Liger", their_rate, -1.5, "tokens/s")
-                yield row("The same, peak memory", peak, "TRL with Liger", their_peak, 1, "GiB")
+    sizes, goal, passes = ON_GPU[name]
+    model, found = write_model(sizes, "bfloat16"), []
+    for rows in passes:
+        try:
+            found.append(measured([PEERS / "python"], "trl", model, *_JOINED, f"rows={rows}"))
+        except SystemExit as error:
+            if "out of memory" not in str(error):
+                raise
+            yield f"| TRL at {name}, {rows} rows in a pass | out of memory | | | |"
+    for choice in ("on", "auto"):
+        rate, peak = measured([OURS / "python"], "ours", model, f'compile="{choice}"')
+        what = f"`finetune` at {name} on {torch.cuda.get_device_name()}, `compile: {choice}`"
+        yield row(what, rate, "the goal for an H100", goal, -1, "tokens/s")
+        for their_rate, their_peak in sorted(found)[-1:]:
+            yield row("The same", rate, "TRL with Liger", their_rate, -1.5, "tokens/s")
+            yield row("The same, peak memory", peak, "TRL with Liger", their_peak, 1, "GiB")
 
 
 def sharded_load() -> Iterator[str]:
