@@ -49,7 +49,7 @@ def script_component(
     include: Sequence[str] = (),
     requirements: builder.Location | None = None,
     booleans: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
-    require_model: bool = False,
+    require_model: bool | None = None,
 ) -> Any:
     """Make a KFP component that runs a script on every rank.
 
@@ -70,7 +70,8 @@ def script_component(
         requirements: A requirements.txt or pyproject.toml to install from.
         booleans: What to write for True and for False, such as `("--{name}", "--no-{name}")`: one
             pair for all booleans, or a pair for each name.
-        require_model: Fail if the script saves nothing in `{model}`, where it would warn.
+        require_model: Fail if the script saves nothing but logs in `{model}`. Default: true if
+            `args` has `{model}`.
     """
     parameters = dict(parameters or {})
     if isinstance(args, str):
@@ -99,12 +100,12 @@ def script_component(
         "args": words,
         "types": types,
         "booleans": spelled,
-        "flags": [key for key in types if types[key] == "bool" and key not in {*used, *spelled}],
+        "placed": sorted(used),
         "is_given_model": "model" in used,
-        "require_model": require_model,
+        "require_model": "model" in used if require_model is None else require_model,
     }
     files = {
-        **builder.own_modules("script_runner"),
+        **builder.own_modules("script_flags", "script_runner"),
         **builder.requirement_files(requirements, own),
         "script.json": json.dumps(call).encode(),
     }

@@ -17,6 +17,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainpool.components.script_flags import false_as
+
 # `{{name}}` is the text `{name}`.
 PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")
 PATHS = {
@@ -28,9 +30,11 @@ PATHS = {
 SIZES = {"replicas": "GROUP_WORLD_SIZE", "nproc_per_node": "LOCAL_WORLD_SIZE"}
 # Looked for in the model's folder. Hugging Face's Trainer writes the second.
 _METRICS_FILES = ("metrics.json", "all_results.json")
-_NO_FLAG = (
-    "[trainpool] {name} is False, so no flag is passed. If the script's own default is True, give "
-    'script_component booleans={{"{name}": ("--{name}", "--no-{name}")}}, or the script\'s form.'
+_LOG_FILE = re.compile(
+    r".*(\.(log|out|err|wandb)(\.\d+)?|\.tfevents\..*)|(.*/)?(wandb|\.hydra)/.*"
+    r"|(.*[/._-])?(logs?|metrics|results|history|hparams|std(out|err)|trainer_state)([._-][^/]*)?"
+    r"\.(txt|csv|tsv|jsonl?|ya?ml)|(.*/)?(log|logs/[^/]*\.(txt|csv|jsonl?))",
+    re.IGNORECASE,
 )
 
 
@@ -43,6 +47,7 @@ def run(inputs: Mapping[str, Any]) -> None:
     values.update(
         {name: int(values[name]) for name, kind in call["types"].items() if kind == "int"}
     )
+    booleans = {**_for_false(call, values, start, folder), **call["booleans"]}
     model = Path(inputs["model"].path).absolute()
     model.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -55,13 +60,10 @@ def run(inputs: Mapping[str, Any]) -> None:
         env = {**os.environ, **{PATHS[name]: path for name, path in paths.items() if path}}
         paths["checkpoints"] = paths["checkpoints"] or scratch
         sizes = {name: env.get(variable, "1") for name, variable in SIZES.items()}
-        words = arguments(call["args"], values, {**sizes, **paths}, call["booleans"])
+        words = arguments(call["args"], values, {**sizes, **paths}, booleans)
         is_first = os.environ.get("RANK", "0") == "0"
         if is_first:
             print(f"[trainpool] running: {shlex.join(['python', *start, *words])}", flush=True)
-            for name in call["flags"]:
-                if not values[name]:
-                    print(_NO_FLAG.format(name=name), flush=True)
         code = _call([sys.executable, "-u", *start, *words], env, folder)
         if code:
             # The script has said what went wrong, and a traceback from here would bury that.
@@ -69,17 +71,43 @@ def run(inputs: Mapping[str, Any]) -> None:
         if is_first:
             candidates = [Path(paths["metrics"]), *(model / name for name in _METRICS_FILES)]
             _log_metrics(candidates, inputs["metrics"])
-    if not any(path.is_file() and path.name not in _METRICS_FILES for path in model.rglob("*")):
+    saved = (path for path in model.rglob("*") if path.is_symlink() or not path.is_dir())
+    if all(_LOG_FILE.fullmatch(path.relative_to(model).as_posix()) for path in saved):
         _say_empty(call["is_given_model"], call["require_model"])
+
+
+def _for_false(
+    call: Mapping[str, Any], values: Mapping[str, Any], start: list[str], folder: Path | None
+) -> dict[str, list[str]]:
+    """To pass nothing would leave the script its own default, and to `bool` any text is true."""
+    spelled, folder = {}, folder or Path.cwd()
+    for name in (n for n, value in values.items() if value is False and n not in call["booleans"]):
+        others = folder.rglob("*.py") if folder != Path("/") else ()
+        found = false_as(name, [folder / start[-1]]) or false_as(name, others)
+        if name in call["placed"] and "bool" not in found:
+            continue
+        if len(found) != 1 or found & {"?", "bool"}:
+            sys.exit(
+                f"{name} is False, and nothing shows how the script takes that. Give "
+                f'script_component its texts for True and for False, such as booleans={{"{name}": '
+                f'("--{name}", "--no-{name}")}} or ("--{name}=True", "--{name}=False"). The second '
+                'is "" if False is the default, or for argparse\'s type=bool.'
+            )
+        spelled[name] = ["", found.pop()]
+    return spelled
 
 
 def _say_empty(is_given: bool, is_required: bool) -> None:
     text = "the model is empty: " + (
-        "the script was given {model}, and saved nothing there. Check when and where it saves."
+        "the script was given {model}, and saved nothing there but logs. Check when and where it saves."
         if is_given
         else "pass {model} to the script as its output folder."
     )
-    text = text if is_required else f"warning: {text} require_model=True makes this a failure."
+    text = (
+        f"{text} If it is to save none, pass require_model=False."
+        if is_required
+        else f"warning: {text}"
+    )
     # Another rank may have saved it, so the runtime speaks only if every rank says this.
     if stem := os.environ.get("_TRAINPOOL_PROBE"):
         Path(f"{stem}.empty").write_text(text)

@@ -43,12 +43,21 @@ def plan(
     `load_config` takes or returns.
     """
     checked = checked_config(config)
-    return _compiled(load(pipeline, checked)[0], checked, parameters).plan
+    done = _compiled(load(pipeline, checked)[0], checked, parameters)
+    if done.target.is_cloud:
+        done.refuse_leaks()
+    return done.plan
 
 
-def compile(pipeline: Any, config: Source | None, path: str | os.PathLike[str]) -> Plan:
+def compile(
+    pipeline: Any,
+    config: Source | None,
+    path: str | os.PathLike[str],
+    parameters: Mapping[str, Any] | None = None,
+) -> Plan:
     """Write ordinary KFP YAML to `path`, and return the plan that it follows.
 
+    The config's parameters, and `parameters` above them, become the file's defaults.
     For `x.yaml`, archives that it is too small for go to the folder `x.code`.
     """
     if Path(path).suffix in (".py", ".json", ".code"):
@@ -57,9 +66,14 @@ def compile(pipeline: Any, config: Source | None, path: str | os.PathLike[str]) 
     if os.path.exists(path) and any(os.path.samefile(path, file) for file in config_files(checked)):
         raise InputError(f"{path}: that is a config file, and would be lost. Choose another name.")
     loaded, stock_text = load(pipeline, checked)
-    done = _compiled(loaded, checked, None)
+    defaults = converted(loaded, _given(checked, parameters))
+    for name, value in defaults.items():
+        defined = loaded.spec["root"]["inputDefinitions"]["parameters"][name]
+        defined |= {"defaultValue": value, "isOptional": True}
+    done = _compiled(loaded, checked, parameters)
+    done.refuse_leaks()
     with code_folder.replaced(Path(path), [r.archive for r in done.routes if r.uri and r.archive]):
-        files.write(files.dump(loaded) if done.changed else stock_text(), Path(path))
+        files.write(files.dump(loaded) if done.changed or defaults else stock_text(), Path(path))
     _warn(done.plan)
     return done.plan
 
@@ -125,6 +139,7 @@ def prepared(
     arguments = _parameters(loaded, checked, parameters)
     done = rewrite(copy.deepcopy(loaded), checked, "submit", arguments)
     client = done.target.client()
+    done.refuse_leaks()
     _warn(_with_local_paths(done, arguments, uploads=True).plan)
     client.check(done.pipeline)
     if check:
@@ -157,6 +172,7 @@ def distribute(component: Any, config: Source | None = None) -> Any:
 
     result, done = distribute.distribute(component, checked_config(config))
     if done:
+        done.refuse_leaks()
         _warn(done.plan)
     return result
 
@@ -220,11 +236,16 @@ def _with_local_paths(done: Rewrite, parameters: dict[str, Any], uploads: bool) 
 def _parameters(
     pipeline: Pipeline, config: Config, given: Mapping[str, Any] | None
 ) -> dict[str, Any]:
+    return check_parameters(pipeline, _given(config, given))
+
+
+def _given(config: Config, given: Mapping[str, Any] | None) -> dict[str, tuple[Any, str]]:
+    """Each value with its place."""
     values = {name: (value, "parameters") for name, value in (given or {}).items()}
     for (_, name), setting in merged(config, "parameters").items():
         if name not in values:
             values[name] = (needed(setting), f"{setting.place}: parameters")
-    return check_parameters(pipeline, values)
+    return values
 
 
 def _warn(plan: Plan) -> None:

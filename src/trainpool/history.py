@@ -23,6 +23,7 @@ from trainpool.targets import get_target
 from trainpool.targets.client import Client
 
 _STATES = ("pending", "running", *FINAL_STATES)
+_MOST_SEARCHED = 2000
 _LOCAL_ID = re.compile(r"(.*\.trainpool/runs/)?\d+/?")
 
 
@@ -115,11 +116,20 @@ def _find(run_id: str, config: Config) -> tuple[Run, Client | None]:
         local = LocalRuns()
         return Run(local, local.find(run_id)), None
     if run_id == "last":
-        newest = next(client.runs(None), None)
-        if newest is None:
-            raise InputError("the platform has no run yet. For a local one, add --target local.")
-        run_id = newest.id
+        run_id = _own_last(client)
     return Run(client, run_id), client
+
+
+def _own_last(client: Client) -> str:
+    """The platform's newest run may be a colleague's, or a schedule's."""
+    has_any = any(requests.submitted_path("*").parent.glob("*.json"))
+    for run in itertools.islice(client.runs(None), _MOST_SEARCHED if has_any else 0):
+        if requests.submitted_path(run.id).exists():
+            return run.id
+    raise InputError(
+        "`last` is the last run that was submitted from this folder, and the platform lists none. "
+        "`trainpool runs` shows the ids of all. For a local run, add --target local."
+    )
 
 
 def _platform(config: Config, name: str | None = None) -> Client | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, field
@@ -16,7 +18,16 @@ FINAL_STATES = ("succeeded", "failed", "cancelled")
 class _Json:
     def to_dict(self) -> dict[str, Any]:
         """What the command prints with `--json`."""
-        return asdict(self, dict_factory=_fields)
+        return {k: _finite(v) for k, v in asdict(self, dict_factory=_fields).items()}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become text, as in protobuf's."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `--help` and `launch` start at once.
 """
 
+import errno
 import gc
 import sys
 
@@ -10,7 +11,7 @@ import click
 
 from trainpool import __version__
 from trainpool.cli import launch
-from trainpool.cli.streams import outlive_readers
+from trainpool.cli.streams import outlive_readers, plain
 from trainpool.errors import TrainpoolError
 
 
@@ -53,8 +54,15 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except TrainpoolError as error:
-        click.echo(f"error: {error}", err=True)
+        click.echo(plain(f"error: {error}"), err=True)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "temporary dir" not in str(error):
+            raise
+        click.echo(
+            plain(f"error: {error}. Free some space, or set TMPDIR to another disk."), err=True
+        )
+        sys.exit(1)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(130)
     finally:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import click
 
 from trainpool.cli.display_time import time_lines
+from trainpool.cli.streams import plain
 from trainpool.errors import listing
 from trainpool.results import (
     ArchivePlan,
@@ -56,7 +57,8 @@ def show(
         lines = _uploads(value)
     else:
         lines = _result(value) if isinstance(value, RunResult) else _status(value)
-    for words, style in lines:
+    for text, style in lines:
+        words = plain(text)
         if style and not os.environ.get("NO_COLOR"):
             marks: dict[str, Any] = {mark: True for mark in style.split() if mark in _MARKS}
             colour = next((mark for mark in style.split() if mark not in _MARKS), None)

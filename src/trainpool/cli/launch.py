@@ -87,6 +87,7 @@ def _duration(
 )
 @_option("--launcher", type=click.Choice(["torchrun", "direct"]), help="direct needs no torch.")
 @_option("--max-restarts", type=click.IntRange(0), metavar="N", help="Of the whole group.")
+@_option("--independent-ranks", is_flag=True, help="The ranks train separate models on purpose.")
 @_duration("--join-timeout", "How long to wait for all machines. Default: 45m.")
 @_duration("--hang-timeout", "End a group that shows no progress for this long.")
 @_duration("--timeout", "The limit for the whole launch.")

@@ -49,6 +49,7 @@ class Flags:
     nproc_per_node: int | str | None
     launcher: str | None
     max_restarts: int | None
+    independent_ranks: bool
     join_timeout: float | None
     hang_timeout: float | None
     timeout: float | None
@@ -94,7 +95,7 @@ class Flags:
             arguments=self._arguments,
             nprocs=self._nprocs(),
             is_python=not self.no_python,
-            policy=Policy(**policy),
+            policy=Policy(**policy, independent_ranks=self.independent_ranks),
             checkpoint_dir=self.checkpoint_dir,
         )
 
@@ -134,6 +135,7 @@ class Flags:
                 _flag(key),
                 f"{value:f}".rstrip("0").rstrip(".") if key in _DURATIONS else str(value),
             ]
+        shared += ["--independent-ranks"] if self.independent_ranks else []
         shared += [part for name in self.variables() for part in ("--env", name)]
         shared += [*["--no-python"] * self.no_python, *self._arguments]
         # As assignments, so that the values stay out of process listings.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from trainpool.cli.streams import plain
 from trainpool.config.targets import TARGETS
 from trainpool.errors import InputError
 
@@ -113,7 +114,7 @@ class _Progress(logging.Handler):
         label = "warning: " if record.levelno >= logging.WARNING else ""
         # A closed terminal or pipe must not end the training.
         with contextlib.suppress(OSError), above_bars():
-            click.echo(label + record.getMessage(), err=True)
+            click.echo(label + plain(record.getMessage()), err=True)
 
 
 def show_progress(verbose: bool) -> None:

@@ -87,8 +87,7 @@ def compile_(options: Options, pipeline: str, output: str) -> None:
     """Write ordinary KFP YAML."""
     from trainpool import api
 
-    note_unused_parameters(options)
-    done = api.compile(pipeline, options.config(), output)
+    done = api.compile(pipeline, options.config(), output, options.parameters())
     if options.as_json:
         show(options, done)
     what = ", ".join(f"{task.name} as a {task.runs_as}" for task in done.tasks[:5])

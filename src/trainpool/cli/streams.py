@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import re
 import sys
 from typing import Any
 
@@ -27,6 +28,11 @@ class _Output(io.FileIO):
                     f"cannot write to standard output: {error.strerror}. Send it elsewhere."
                 ) from None
         return len(data)
+
+
+def plain(text: str) -> str:
+    """A file's name or a server's answer must not steer the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def has_reader() -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from trainpool.compiler import leaks
 from trainpool.compiler.altered import refuse_altered
 from trainpool.compiler.routes import Purpose, Route, Router, too_large_for_exit_task
 from trainpool.config.layers import Config, merged, unnamed_places
@@ -33,6 +34,16 @@ class Rewrite:
     plan: Plan
     changed: bool
     routes: list[Route]
+    # The places of credentials.
+    leaks: list[str]
+
+    def refuse_leaks(self) -> None:
+        if self.leaks:
+            raise InputError(
+                f"{self.leaks[0]}: this is a credential, and everyone who can read the compiled "
+                "pipeline or the run would have it. Name a secret under `secret_env` instead, and "
+                "read that variable in your code."
+            )
 
 
 def configured_target(config: Config) -> str | None:
@@ -72,6 +83,7 @@ def rewrite(
             decisions.append(decide(task, resolved, target))
             _check(decisions[-1], target)
     refuse_altered(pipeline, [*marks, *selected], parameters, target)
+    leaked = leaks.places(pipeline, decisions, parameters)
     router, collector = Router(pipeline, target), CodeCollector()
     checks: list[Callable[[], None]] = []
     for decision in decisions:
@@ -100,7 +112,7 @@ def rewrite(
     unchecked = [*target.unchecked * bool(tasks), *(size.unchecked() if size and tasks else [])]
     archives = router.plans(size.room_for_text if size else None)
     plan = Plan(target.name, tasks, notes, unchecked, archives, size.newest if size else None)
-    return Rewrite(pipeline, target, plan, changed, router.routes)
+    return Rewrite(pipeline, target, plan, changed, router.routes, leaked)
 
 
 def add_parameters(pipeline: Pipeline, config: Config) -> None:

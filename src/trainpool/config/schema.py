@@ -180,6 +180,8 @@ class Choice(Section):
     """Variables for every rank. They are written into the compiled file."""
     secret_env: dict[str, Word] = {}
     """Variables whose values are fetched on the replica, each with the name of its secret."""
+    independent_ranks: Boolean = False
+    """The ranks train separate models on purpose. Otherwise that fails the task."""
     max_restarts: Count = 0
     """How often the whole group is started again after a fault."""
     join_timeout: Timeout = 2700.0

@@ -1,6 +1,7 @@
 """Run a whole pipeline: follow its tasks, pass signals on, and sum up."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -96,7 +97,7 @@ class _Orchestrator:
         }
         first = replace(at_start(rewrite, self._steps, arguments, code), retry_of=options.retry_of)
         self._recorder = Recorder(first, options.request, options.secrets)
-        self._folder = self._recorder.folder
+        self._folder, self._secrets = self._recorder.folder, options.secrets
         self._first = replace(first, id=self._folder.path.name, run_dir=str(self._folder.path))
         self._signal, self._is_cancelled = 0, False
         self._running: set[Running] = set()
@@ -172,8 +173,10 @@ class _Orchestrator:
             fingerprint = replace(
                 reuse.fingerprint(task, code, arguments), folder=self._place(record)
             )
-            if found := self._reuse.outputs(task, new, fingerprint, arguments):
-                return self._take(task, replace(new, id=record.name, cached=True), *found)
+            if old := self._reuse.match(task, new, fingerprint, arguments):
+                _LOG.info("%s: reused from run %s", new.label, old.folder.partition("/")[0])
+                own = self._reuse.adopt(task, old, self._place(record))
+                return self._take(task, replace(new, id=record.name, cached=True), *own)
         tries: list[tuple[TaskExecution, UsageLines]] = []
         ended = self._execute(task, arguments, new, record, fingerprint, tries)
         for pause_s in _backoff(task):
@@ -195,7 +198,6 @@ class _Orchestrator:
             self._recorder.note(Entry(done, old))
         if old is None:
             return Ended(done, outputs, 0)
-        _LOG.info("%s: reused from run %s", new.label, old.folder.partition("/")[0])
         return Ended(done, outputs, old.world_size, 0, old.warnings)
 
     def _execute(
@@ -227,7 +229,6 @@ class _Orchestrator:
             outputs, verdict = self._attempt(
                 task, arguments, Entry(new, fingerprint), record, output
             )
-        self._recorder.mask_rank_logs(record)
         state: State = "succeeded"
         if outputs is None:
             state = "cancelled" if self._stopped.is_set() else "failed"
@@ -290,7 +291,11 @@ class _Orchestrator:
     ) -> Verdict:
         self._check(task)
         words = Resolver(given, self._run_level(record)).command(task.command)
-        command, following = Command(words, self._folder.environment()), contextlib.ExitStack()
+        own = {variables.SECRETS: json.dumps(sorted(self._secrets))} if plan else {}
+        command, following = (
+            Command(words, self._folder.environment() | own),
+            contextlib.ExitStack(),
+        )
         if task in self._rehearsed:
             command = isolation.isolated(command, record, pins.names(self._packages.get(task, [])))
         elif plan is None:

@@ -56,10 +56,10 @@ class Reuse:
             before = record.read_result(self._runs / retry_of).retry_of
             retry_of = before if before and int(before) < int(retry_of) else None
 
-    def outputs(
+    def match(
         self, task: Task, execution: TaskExecution, now: Fingerprint, arguments: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], Fingerprint] | None:
-        """Those of an execution that succeeded with the same code and inputs."""
+    ) -> Fingerprint | None:
+        """An execution that succeeded with the same code and inputs."""
         text = json.dumps([task.command, task.inputs, arguments], default=str)
         # A new run has an empty workspace, and an exit task belongs to every run.
         if _WORKSPACE in text or "strategy" in task.spec.get("triggerPolicy", {}):
@@ -71,14 +71,29 @@ class Reuse:
                 (old, _changes(old, now, strict=True)) for old in self._cached(task, now)
             ]
         for old, changes in candidates:
-            if not changes and (outputs := self._read(task, old)) is not None:
-                return outputs, old
+            if not changes and self._is_intact(task, old):
+                return old
         if candidates:
             why = f"{listing(candidates[0][1] or ['its outputs'])} changed"
             _LOG.info(
                 "%s: not reused, as %s since run %s", execution.label, why, _run(candidates[0][0])
             )
         return None
+
+    def adopt(self, task: Task, old: Fingerprint, place: str) -> tuple[dict[str, Any], Fingerprint]:
+        """Give this run outputs of its own, so that the earlier one may be deleted."""
+        source, folder = self._runs / old.folder / "outputs", self._runs / place / "outputs"
+        spare = shutil.ignore_patterns(Path(_CHECKPOINTS).name)
+        shutil.copytree(source, folder, symlinks=True, ignore=spare, copy_function=_link_or_copy)
+        if (written := folder / "executor_output.json").exists():
+            was, now = (json.dumps(f"{each}/")[1:-1] for each in (source, folder))
+            text = json.dumps(json.loads(written.read_bytes())).replace(was, now)
+            written.unlink()
+            written.write_text(text)
+        outputs = self._read(task, folder)
+        own = replace(old, folder=place, outputs=digests.digest(_by_content(outputs)))
+        self.remember(task, own)
+        return outputs, own
 
     def bring_checkpoints(self, execution: TaskExecution, now: Fingerprint, folder: Path) -> None:
         """Those in `checkpoint_dir` are found by the runtime itself."""
@@ -117,14 +132,23 @@ class Reuse:
                 # Equal items of one loop are each meant to run.
                 yield from [old] * (_run(old) != _run(now))
 
-    def _read(self, task: Task, old: Fingerprint) -> dict[str, Any] | None:
+    def _read(self, task: Task, folder: Path) -> dict[str, Any]:
+        return executor_io.read_outputs(task, {"outputs": executor_io.offered(task, folder)})
+
+    def _is_intact(self, task: Task, old: Fingerprint) -> bool:
         folder = self._runs / old.folder / "outputs"
         try:
-            outputs = executor_io.read_outputs(task, {"outputs": executor_io.offered(task, folder)})
+            outputs = self._read(task, folder)
         except TrainpoolError:
-            return None
-        is_intact = folder.is_dir() and digests.digest(_by_content(outputs)) == old.outputs
-        return outputs if is_intact else None
+            return False
+        return folder.is_dir() and digests.digest(_by_content(outputs)) == old.outputs
+
+
+def _link_or_copy(source: str, path: str) -> None:
+    try:
+        os.link(source, path)
+    except OSError:
+        shutil.copy2(source, path)
 
 
 def _changes(old: Fingerprint, now: Fingerprint, strict: bool = False) -> list[str]:

@@ -8,7 +8,7 @@ from trainpool.compiler.rewrite import Rewrite
 from trainpool.ir.loops import is_in_loop
 from trainpool.ir.pipeline import Task
 from trainpool.orchestrator import executor_io
-from trainpool.planning.decision import without_credentials
+from trainpool.packaging.credentials import without_credentials
 from trainpool.results import RunResult, TaskExecution, TaskResult, TaskTime, totals, worst
 from trainpool.runs import storage
 from trainpool.targets.client import iterations_of

@@ -36,7 +36,8 @@ class TaskOutput:
 
     def write(self, stream: int, lines: bytes) -> None:
         with self._lock:
-            text = (lines + self._log.write(self._masked(lines))).decode(errors="replace")
+            lines = self._masked(lines)
+            text = (lines + self._log.write(lines)).decode(errors="replace")
             if "[trainpool] warning: " in text:
                 self.warnings |= dict.fromkeys(WARNING.findall(text))
             if PREFIX in text:

@@ -1,18 +1,20 @@
 """Turn a user's requirements into files that pip can install from on another machine."""
 
-import logging
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from trainpool.config.text import read_text
 from trainpool.errors import InputError
 from trainpool.packaging.archive import Archive
+from trainpool.packaging.credentials import has_credential
 from trainpool.runtime.step.project import REQUIREMENTS
 from trainpool.runtime.system.transfer import is_under
 
@@ -21,24 +23,22 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_LOG = logging.getLogger("trainpool")
 _LIMIT = 4 << 20
 _NESTED = re.compile(r"(-r|--requirement|-c|--constraint)[\s=]*(?!\w+://)([^\s=].*)")
 _LOCAL = re.compile(
     r"(?P<flag>(-e|--editable|-f|--find-links)[\s=]*|[\w.-]+(\[.*\])?\s*@\s*)?(file:(//)?)?"
     r"(?P<path>[^\s\[;:@$=<>-][^\[;:@$=<>]*?)(?P<rest>\[.*|\s*;.*|\s+--.*)?"
 )
-_PASSWORD = re.compile(r"://[^/\s:]+:(?!\$\{)[^/\s]+@")
 
 
 def requirement_files(path: Path, role: str, source: Archive | None) -> dict[str, bytes]:
     """For the component's archive. Nested files are written out, one requirement on each line."""
     lines: dict[bool, list[str]] = {False: [], True: []}
     for place, line, constrains in _read(path, False, ()):
-        if _PASSWORD.search(line):
-            _LOG.warning(
-                "%s: this password is copied with the code. Use ${NAME} and secret_env.",
-                place,
+        if has_credential(line):
+            raise InputError(
+                f"{place}: this line has a credential, which would be copied with the code. Write "
+                "${NAME} in its place, and give NAME a secret under `secret_env`."
             )
         lines[constrains].append(_portable(line, place, path.parent, source))
     texts = {f"{role}.txt": lines[False]}
@@ -68,13 +68,41 @@ def _read(path: Path, constrains: bool, above: tuple[Path, ...]) -> Iterator[tup
 
 def _dependencies(path: Path, text: str) -> list[str]:
     try:
-        return list(tomllib.loads(text)["project"]["dependencies"])
+        fields = tomllib.loads(text)
+        sources = fields.get("tool", {}).get("uv", {}).get("sources", {})
+        by_name = {canonicalize_name(name): source for name, source in sources.items()}
+        return [_from_its_source(line, by_name, path) for line in fields["project"]["dependencies"]]
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}.") from None
-    except (LookupError, TypeError):
+    except (LookupError, TypeError, AttributeError):
         raise InputError(
             f"{path}: it has no `dependencies` under [project]. Name a requirements.txt."
         ) from None
+
+
+def _from_its_source(line: str, sources: Mapping[Any, Any], path: Path) -> str:
+    """pip would look the name up on its index, where it may be somebody else's package."""
+    try:
+        wanted = Requirement(line)
+    except InvalidRequirement:
+        return line
+    source = sources.get(canonicalize_name(wanted.name))
+    if source is None:
+        return line
+    extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
+    marker = f" ; {wanted.marker}" if wanted.marker else ""
+    keys = source.keys() - {"editable", "subdirectory"} if isinstance(source, dict) else set()
+    if keys == {"path"}:
+        return f"{os.path.join('.', source['path'])}{extras}{marker}"
+    if keys - {"rev", "tag", "branch"} in ({"git"}, {"url"}):
+        revision = "".join(f"@{source[key]}" for key in keys - {"git", "url"})
+        url = source.get("url") or f"git+{source['git'].removeprefix('git+')}{revision}"
+        inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        return f"{wanted.name}{extras} @ {url}{inside}{marker}"
+    raise InputError(
+        f"{path}: [tool.uv.sources] says where {wanted.name} comes from in a way that pip cannot "
+        "follow. Give it one `path`, `git` or `url`, or name a requirements.txt instead."
+    )
 
 
 def _portable(line: str, place: str, beside: Path, source: Archive | None) -> str:

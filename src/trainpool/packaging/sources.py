@@ -25,6 +25,7 @@ _MARKED_FOLDERS = {
     ".trainpool-lock": "a checkpoint folder",
 }
 _ARCHIVE = re.compile(r"(^|/)[^/]*\.code/[0-9a-f]{64}\.archive$")
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v\d+\r?\n(ext-|oid )")
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 
@@ -61,7 +62,7 @@ def list_folder(
         if limited:
             limits.check(folder, listing.files, whole=not walk.cut_off)
         for name in list(listing.files):
-            if why := credentials.by_contents(f"{folder}/{name}"):
+            if why := credentials.by_contents(name, head_of(f"{folder}/{name}")):
                 listing.withheld[name] = why
                 del listing.files[name]
     except OSError as error:
@@ -71,6 +72,18 @@ def list_folder(
     for pattern in include:
         _check_found(folder, pattern, listing)
     return replace(listing, files=dict(sorted(listing.files.items())))
+
+
+def head_of(path: str) -> bytes:
+    """The start of a file that is to travel."""
+    with open(path, "rb", 0) as file:
+        head = file.read(credentials.SEARCHED_BYTES)
+    if _LFS_POINTER.match(head):
+        raise InputError(
+            f"{path}: this is a git LFS pointer, and not the file. Run `git lfs pull`, or leave it "
+            "out with `exclude` if nothing needs it."
+        )
+    return head
 
 
 def why_left_out(name: str, left_out: Mapping[str, str]) -> str | None:

@@ -17,7 +17,7 @@ from trainpool.config.targets import TARGETS
 from trainpool.config.values import Parameter
 from trainpool.errors import InputError, listing
 from trainpool.ir.pipeline import Task
-from trainpool.planning.decision import Decision, looks_like_credential
+from trainpool.planning.decision import Decision
 from trainpool.planning.images import for_gpus, hardware_warnings
 from trainpool.planning.pools import plan_pools
 from trainpool.runtime.variables import set_for_each_rank
@@ -164,14 +164,9 @@ def _check_variables(decision: Decision) -> None:
             if set_for_each_rank(name):
                 problem = "trainpool sets or clears this variable for each rank. Remove it."
                 raise decision.error(f"{section}.{name}", problem)
-    for name, value in settings.env.items():
+    for name in settings.env:
         if name in settings.secret_env:
             raise decision.error(f"env.{name}", "it is also in secret_env. Keep one.")
-        if looks_like_credential(name, value):
-            decision.warnings.append(
-                f"{decision.place(f'env.{name}')} looks like a credential, and is written into "
-                "the compiled file. Move it to secret_env."
-            )
     if replaced := [name for name in decision.task.env if set_for_each_rank(name)]:
         decision.warnings.append(f"trainpool replaces or clears the task's {listing(replaced)}")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,18 +9,9 @@ from trainpool.config.schema import TaskSettings
 from trainpool.config.values import Parameter
 from trainpool.errors import InputError
 from trainpool.ir.pipeline import Task
+from trainpool.packaging.credentials import without_credentials
 from trainpool.results import Fallback, Pool, TaskPlan
 from trainpool.runtime.step.project import ArchiveRef
-
-WITHHELD = "(hidden)"
-_CREDENTIAL_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY(_ID)?)"
-    r"(_KEY)?$",
-    re.IGNORECASE,
-)
-_CREDENTIAL_VALUE = re.compile(
-    r"^(hf_|ghp_|github_pat_|sk-|AKIA|AIza|ya29\.)[\w.-]{12,}$|PRIVATE KEY-----|://[^/\s:]+:[^/\s]+@"
-)
 
 
 @dataclass
@@ -106,20 +96,3 @@ def _fallback(number: int, plan: TaskPlan, first: dict[str, Any]) -> Fallback:
     }
     size = plan.replicas, plan.world_size, plan.gpus
     return Fallback(number, *size, plan.image, plan.pools, changed, bool(plan.workers_parameter))
-
-
-def looks_like_credential(name: str, value: str) -> bool:
-    is_path = value.startswith("/") and name.upper().endswith("CREDENTIALS")
-    return bool(
-        value and not is_path and (_CREDENTIAL_NAME.search(name) or _CREDENTIAL_VALUE.search(value))
-    )
-
-
-def without_credentials(value: Any, name: str = "") -> Any:
-    """A copy in which each text that looks like a credential is hidden, at any depth."""
-    if isinstance(value, dict):
-        return {key: without_credentials(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_credentials(item, name) for item in value]
-    is_secret = isinstance(value, str) and looks_like_credential(re.sub("[-.]", "_", name), value)
-    return WITHHELD if is_secret else value

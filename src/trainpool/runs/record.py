@@ -35,7 +35,7 @@ class Fingerprint:
     # The inputs whose files changed while it ran.
     touched: list[str] = field(default_factory=list)
     outputs: str = ""
-    # The folder, below `runs`, of the execution that really ran.
+    # The folder, below `runs`, of the execution.
     folder: str = ""
     world_size: int = 1
     warnings: list[str] = field(default_factory=list)
@@ -67,6 +67,8 @@ def read_entries(folder: Path) -> list[Entry]:
     # A line with no end is still being written.
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         entry = validated(Entry, storage.parse(line, path), path)
+        for time in filter(None, (entry.execution.started, entry.execution.finished)):
+            validated(AwareDatetime, time, path)
         outputs = with_artifacts(entry.execution.outputs)
         entries[entry.execution.id] = Entry(
             replace(entry.execution, outputs=outputs), entry.fingerprint

@@ -1,26 +1,26 @@
 """Write the record of a pipeline's local run, with no secret in it."""
 
-import contextlib
 import json
-import os
 import threading
 from collections.abc import Collection
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from trainpool.planning.decision import WITHHELD
+from trainpool.packaging.credentials import WITHHELD
 from trainpool.results import RunResult
 from trainpool.runs import record, storage
 from trainpool.runs.folder import RunFolder
 from trainpool.runs.request import REQUEST, Request
+from trainpool.runtime.system.secrets import forms_of, hidden
 
-_BLOCK = 1 << 20
+# trainpool finds things by these.
+_PLACES = ("uri", "run_dir", "folder", "path", "id", "task")
 
 
 class Recorder:
     def __init__(self, first: RunResult, request: Request, secrets: Collection[str]) -> None:
         self._secrets, self._writing = secrets, threading.Lock()
+        self._forms = forms_of(secrets)
         self.folder = RunFolder(self.scrubbed(first.to_dict()))
         with self.folder.warning_once():
             storage.write(self.folder.path / REQUEST, asdict(request))
@@ -37,7 +37,10 @@ class Recorder:
 
     def scrubbed(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self.scrubbed(item) for key, item in value.items()}
+            return {
+                k: item if k in _PLACES and isinstance(item, str) else self.scrubbed(item)
+                for k, item in value.items()
+            }
         if isinstance(value, list):
             return [self.scrubbed(item) for item in value]
         for secret in self._secrets if isinstance(value, str) else ():
@@ -45,16 +48,5 @@ class Recorder:
         return value
 
     def masked(self, lines: bytes) -> bytes:
-        """KFP's executor prints a task's inputs. A mask is as long as its secret."""
-        for secret in map(os.fsencode, self._secrets):
-            lines = lines.replace(secret, b"*" * len(secret))
-        return lines
-
-    def mask_rank_logs(self, execution: Path) -> None:
-        """The replicas write these themselves."""
-        for path in execution.glob("rank-*.log") if self._secrets else ():
-            with contextlib.suppress(OSError), open(path, "r+b") as file:
-                while block := file.read(_BLOCK) + file.readline(_BLOCK):
-                    if (masked := self.masked(block)) != block:
-                        file.seek(-len(block), os.SEEK_CUR)
-                        file.write(masked)
+        """For a task that is not selected, and so has no runtime to hide them."""
+        return hidden(lines, self._forms)

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainpool.config.layers import Config, Origin, merged, origins_of, read_again
 from trainpool.errors import InputError
-from trainpool.planning.decision import WITHHELD, without_credentials
+from trainpool.packaging.credentials import WITHHELD, without_credentials
 from trainpool.runs import record, storage
 
 REQUEST = "request.json"

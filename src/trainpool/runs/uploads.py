@@ -11,7 +11,7 @@ from trainpool.compiler import local_paths, routes
 from trainpool.compiler.rewrite import Rewrite
 from trainpool.errors import InputError, listing
 from trainpool.ir.pipeline import Json
-from trainpool.packaging import credentials, store
+from trainpool.packaging import credentials, sources, store
 from trainpool.results import UploadResult, size_text
 from trainpool.runtime.system import transfer
 
@@ -91,7 +91,13 @@ def _data_files(path: Path) -> dict[str, Path]:
     for _, inside, source in transfer.below([str(path)]):
         name = f"{path.name}/{inside}".rstrip("/")
         if os.path.isfile(source) and not {".git", ".trainpool"} & set(inside.split("/")):
-            if why := credentials.by_name(name) or credentials.by_contents(source):
+            why = credentials.by_name(name) or credentials.by_contents(
+                name, sources.head_of(source)
+            )
+            # It may be data that is needed, so to leave it out could change the result.
+            if why == credentials.HOLDS_A_SECRET:
+                raise InputError(f"{source}: {why}, and would be uploaded. Take that out of it.")
+            if why:
                 withheld.append(f"{name} ({why})")
             else:
                 files[name] = Path(source)

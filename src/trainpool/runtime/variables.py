@@ -29,6 +29,8 @@ RECORD_DIR = PRIVATE + "RECORD_DIR"
 RUN_DIR = PRIVATE + "RUN_DIR"
 # Tells a local run from an earlier one that had the same folder.
 RUN_ID = PRIVATE + "RUN_ID"
+# A JSON list of the credentials that a local run was given, which its replicas hide as well.
+SECRETS = PRIVATE + "SECRETS"
 # The folder that stands in for the /gcs mount in a local run.
 GCS_ROOT = PRIVATE + "GCS_ROOT"
 # A folder of packages that was copied to an ssh host.

@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from trainpool.ir import loops
 from trainpool.ir.pipeline import Pipeline, Task
-from trainpool.planning.decision import without_credentials
+from trainpool.packaging.credentials import without_credentials
 from trainpool.results import (
     Iteration,
     RunStatus,

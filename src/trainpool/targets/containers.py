@@ -38,6 +38,7 @@ def make_spec(decision: Decision, preemptible: bool = False, **fields: Any) -> T
         timeout_s=settings.timeout,
         grace_period_s=settings.grace_period,
         preemptible=preemptible,
+        independent_ranks=settings.independent_ranks,
     )
     integers = [n for n, d in task.inputs.items() if d.get("parameterType") == "NUMBER_INTEGER"]
     return TaskSpec(

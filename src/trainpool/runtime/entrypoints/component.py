@@ -15,6 +15,8 @@ import sys
 from .. import variables
 from ..errors import Problem
 from ..specs.task import HIDDEN, unpack
+from ..step import links
+from ..step.placeholders import artifacts_in, local_path
 from ..step.project import Project
 
 
@@ -39,6 +41,8 @@ def _run(scratch: str, refs: str, command: list[str]) -> int:
     child = subprocess.Popen(command, env=env, cwd=project.folder)
     signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
     code = child.wait()
+    if code == 0:
+        links.replace_links(local_path(each["uri"]) for each in artifacts_in(given["outputs"]))
     if warning := project.lost_files():
         print(warning)
     return 128 - code if code < 0 else code
@@ -49,6 +53,6 @@ def main(unpacked_in: str) -> None:
     try:
         sys.exit(_run(unpacked_in, refs, command))
     except Problem as problem:
-        sys.exit(f"[trainpool] this component cannot start: {problem}")
+        sys.exit(f"[trainpool] this component has failed: {problem}")
     finally:
         shutil.rmtree(unpacked_in, ignore_errors=True)

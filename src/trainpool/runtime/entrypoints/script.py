@@ -80,6 +80,9 @@ class _Workload:
     def command(self, rank: int, folder: str) -> list[str]:
         return [*[sys.executable, "-u"] * self._script.is_python, *self._script.arguments]
 
+    def after_attempt(self, has_succeeded: bool) -> None:
+        """A script runs in the user's own folder, where nothing is deleted."""
+
     def publish(self) -> None:
         """A script's results are whatever it wrote."""
 

@@ -19,9 +19,10 @@ from ..specs.verdict import Verdict
 from ..specs.workload import ReplicaSpec
 from ..system import network
 from ..system.channel import NOT_OURS, Channel, Message
-from ..system.logs import say, warn
+from ..system.logs import say
 from ..system.processes import in_thread
 from .gpu_use import GpuUse
+from .one_model import OneModel
 from .slow_rank import SlowRank
 from .usage import Usage
 
@@ -32,12 +33,6 @@ _SETTLE_S = 5.0
 STOP_S = 3.0
 # A replica that is still dialling gets this long to hear that the job is over.
 _LINGER_S = 2.0
-_APART = (
-    "the {} ranks have formed no process group together. Ranks that train apart each do the same "
-    "work, and learn nothing from the others. Call torch.distributed.init_process_group() and use "
-    "DistributedDataParallel, tell your framework the size (a script's args take {{replicas}} and "
-    "{{nproc_per_node}}), or run one rank."
-)
 
 
 @dataclass
@@ -61,8 +56,8 @@ class _Attempt:
     # Set where the attempt ends for a reason other than a failure of a rank or replica.
     ending: Verdict | None = None
     lost_a_replica: bool = False
-    # Whether a rank formed no process group, and the words of those that saw no model.
-    apart: bool = False
+    one_model: OneModel = field(default_factory=OneModel)
+    # The words of the ranks that saw no model.
     empty: list[str] = field(default_factory=list)
 
 
@@ -210,12 +205,13 @@ class Coordinator:
     def _on_done(self, index: int, message: Message) -> None:
         if self._attempt:
             self._attempt.returned.update(message["returned"])
-            self._attempt.apart |= message.get("apart", False)
+            self._on_states(index, message)
             self._attempt.empty += message.get("empty", [])
             self._finish(self._attempt, index)
 
-    def _on_apart(self, _index: int, _message: Message) -> None:
-        self._say_once(f"early warning: so far, {_APART.format(self._world_size)}")
+    def _on_states(self, _index: int, message: Message) -> None:
+        if self._attempt and not self._spec.policy.independent_ranks:
+            self._attempt.one_model.on_states(message.get("states", {}))
 
     def _on_stacks(self, index: int, message: Message) -> None:
         if self._attempt and self._attempt.stacks_due:
@@ -310,7 +306,10 @@ class Coordinator:
         now, limit_s = time.monotonic(), self._spec.policy.hang_timeout_s
         if current.stopping:
             return
-        if current.stop_at is not None:
+        if problem := current.one_model.problem(has_ended=False):
+            current.ending = self._fatal = Verdict(1, f"{self._spec.task} failed: {problem}")
+            self._stop(current, STOP_S)
+        elif current.stop_at is not None:
             if now >= current.stop_at:
                 self._stop(current, STOP_S)
         elif current.stacks_due is not None:
@@ -362,8 +361,9 @@ class Coordinator:
         task = self._spec.task
         if len(current.returned) == sum(current.nprocs) and not current.failures:
             self._gpu_use.warn_of_idle()
-            if current.apart:
-                warn(_APART.format(self._world_size))
+            if problem := current.one_model.problem(has_ended=True):
+                self._fatal = Verdict(1, f"{task} failed: {problem}")
+                return self._fatal
             # Any rank may be the one that writes the model, on any replica.
             if len(current.empty) == self._world_size:
                 if not current.empty[0].startswith("warning"):

@@ -24,6 +24,7 @@ from ..specs.verdict import Verdict
 from ..specs.workload import Environment, ReplicaSpec
 from ..system import gpus, network, processes
 from ..system.channel import Channel, Message
+from ..system.secrets import hidden_text
 from .coordinator import STOP_S, Coordinator
 from .join import Connector, say_hello
 
@@ -143,8 +144,8 @@ class Replica:
             self._report(self._attempt.tick(self._agent_process.pid))
             if policy.hang_timeout_s and self._attempt.progressed():
                 self._tell("progress")
-            if self._attempt.newly_apart():
-                self._tell("apart")
+            if states := self._attempt.new_states():
+                self._tell("states", states=states)
             if waits := self._attempt.new_waits():
                 self._tell("waits", waits=waits)
 
@@ -153,7 +154,9 @@ class Replica:
             self._tell("failed", failure=asdict(failure))
 
     def _blame(self, text: str) -> str:
-        return f"{self._spec.task} failed on replica {self._spec.topology.index}: {text}"
+        return (
+            f"{self._spec.task} failed on replica {self._spec.topology.index}: {hidden_text(text)}"
+        )
 
     # Events from this replica.
 
@@ -361,6 +364,12 @@ class Replica:
         if self._attempt:
             ended, self._attempt = self._attempt, None
             ended.close()
-            self._tell("done", **ended.findings())
+            findings = ended.findings()
+            try:
+                self._spec.workload.after_attempt(len(ended.returned) == self._spec.nproc)
+            except (Problem, OSError) as error:
+                findings["returned"] = []
+                self._leave(1, self._blame(str(error)), STOP_S, fatal=True)
+            self._tell("done", **findings)
             if not self._primary:
                 self._carry_on_alone()

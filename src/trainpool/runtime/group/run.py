@@ -50,14 +50,14 @@ def decode_or_exit(encoded: str, scratch: str | None) -> TaskSpec:
 
 def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None = None) -> NoReturn:
     """Call `body` with a scratch folder, report how it ended, and exit with its code."""
-    scratch = scratch or tempfile.mkdtemp(prefix="trainpool-")
     record_dir = os.environ.get(variables.RECORD_DIR)
     try:
+        scratch = scratch or tempfile.mkdtemp(prefix="trainpool-")
         verdict = body(scratch)
     except (Problem, OSError) as error:
         verdict = Verdict(1, f"{task} failed: {error}")
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(scratch or "", ignore_errors=True)
     # Where a record is kept, its reader shows the report, once for all replicas.
     if not record_dir:
         write(2, f"{verdict.report}\n".encode(errors="replace") if verdict.report else b"")

@@ -16,7 +16,8 @@ from .. import variables
 from ..specs.workload import ReplicaSpec
 from ..system import processes
 from ..system.logs import Pump, Stream, write
-from . import exec_rank, hangs, probe
+from ..system.secrets import hidden_text
+from . import exchanges, exec_rank, hangs, probe
 from .failures import Failure, diagnose
 from .metrics_log import MetricsLog
 
@@ -25,8 +26,6 @@ _RAISED_EXIT_S = 2.0
 # What ranks leave behind gets this long to finish by itself.
 _LEFTOVER_S = 1.0
 _STACK_WAIT_S = 2.0
-# A rank that has had torch for this long, and no group, is named before it trains.
-_APART_S = 60.0
 _OURS = ("SIGTERM", "SIGKILL")
 
 
@@ -56,7 +55,8 @@ class Attempt:
         self._first = first
         self._folder = os.path.join(spec.scratch, f"attempt-{number}")
         os.makedirs(os.path.join(self._folder, "site"))
-        shutil.copyfile(probe.__file__, os.path.join(self._folder, "site", "sitecustomize.py"))
+        for module, name in ((probe, "sitecustomize"), (exchanges, probe.EXCHANGES)):
+            shutil.copyfile(str(module.__file__), os.path.join(self._folder, "site", f"{name}.py"))
         self._streams = [self._lay_out(local_rank, env) for local_rank, env in enumerate(envs)]
         self._pump = Pump([stream for pair in self._streams for stream in pair])
         self._metrics = None if first else MetricsLog(os.path.join(self._folder, "0.metrics"))
@@ -67,8 +67,8 @@ class Attempt:
         self._raised_at: dict[int, float] = {}
         self._kill_at: float | None = None
         self._progress: object = None
-        self._since = self._waits_at = time.monotonic()
-        self._undecided = set(range(spec.nproc))
+        self._waits_at = time.monotonic()
+        self._states: dict[int, str] = {}
         self.stopping = False
         self.returned: list[int] = []
 
@@ -132,15 +132,15 @@ class Attempt:
         changed, self._progress = now != self._progress, now
         return changed
 
-    def newly_apart(self) -> bool:
-        """Whether a rank now seems to train, and has formed no process group of the whole size."""
-        self._undecided -= {n for n in self._undecided if self._file(n, "joined")}
-        is_late = time.monotonic() - self._since > _APART_S
-        # On rank 0, KFP itself may import torch, to make a preview of a model.
-        signs = {n: "torch" if is_late and self._first + n else "backward" for n in self._undecided}
-        found = {n for n in signs if self._file(n, signs[n]) and not self._file(n, "joined")}
-        self._undecided -= found
-        return bool(found)
+    def new_states(self) -> dict[int, str]:
+        """What `exchanges` has reported since the last call, by rank."""
+        known = self._states
+        watched = (
+            n for n in range(self._spec.nproc) if not known.get(n, "").startswith("together")
+        )
+        new = {n: text for n in watched if (text := self._file(n, "state")) != known.get(n, "")}
+        known.update(new)
+        return {self._first + n: text for n, text in new.items()}
 
     def new_waits(self) -> dict[int, list[float]]:
         """Twice a second, how long each rank has waited in collectives so far."""
@@ -153,11 +153,9 @@ class Attempt:
     def findings(self) -> dict[str, Any]:
         """For the primary, once the ranks have ended. `script_runner` writes `.empty`."""
         ranks = range(self._spec.nproc)
-        apart = (n for n in ranks if self._file(n, "torch") and not self._file(n, "joined"))
-        only_previewed = not self._first and not self._file(0, "backward")
         return {
             "returned": self.returned,
-            "apart": any(n or not only_previewed for n in apart),
+            "states": self.new_states(),
             "empty": [text for n in ranks if (text := self._file(n, "empty"))],
         }
 
@@ -198,7 +196,8 @@ class Attempt:
         return Stream(f"{stem}.out", rank, 1, log), Stream(f"{stem}.err", rank, 2, log)
 
     def _file(self, local_rank: int, suffix: str) -> str:
-        return _read(os.path.join(self._folder, f"{local_rank}.{suffix}"))
+        text = _read(os.path.join(self._folder, f"{local_rank}.{suffix}"))
+        return hidden_text(text) if suffix in ("raised", "stack") else text
 
     def _python(self, local_rank: int) -> int:
         """The id of the rank's Python, which may run behind a shell; 0 if there is none."""

@@ -1,8 +1,8 @@
 """Report on a rank from inside it, with no change to the user's code.
 
 Installed as `sitecustomize` in the ranks' Python. It leaves files that start with the stem in
-$_TRAINPOOL_PROBE: `.pid`; `.raised` for an uncaught exception; among several ranks `.torch`,
-`.joined`, `.backward` and `.waits`; and, where hangs are watched for, `.progress`, `.collectives`
+$_TRAINPOOL_PROBE: `.pid`; `.raised` for an uncaught exception; among several ranks `.state`
+and `.waits`; and, where hangs are watched for, `.progress`, `.collectives`
 and `.stack`.
 """
 
@@ -20,6 +20,13 @@ STEM = "_TRAINPOOL_PROBE"
 INTERVAL = "_TRAINPOOL_PROBE_INTERVAL"
 WORLD_SIZE = "_TRAINPOOL_PROBE_WORLD_SIZE"
 _C10D = "torch.distributed.distributed_c10d"
+EXCHANGES = "_trainpool_exchanges"
+_WATCHED = {
+    "torch": "compiler",
+    "torch.autograd": "backward",
+    "torch.compiler": "is_compiling",
+    "torch.optim.optimizer": "register_optimizer_step_pre_hook",
+}
 _TAKEN = "_TRAINPOOL_PROBE_TAKEN"
 
 
@@ -55,40 +62,34 @@ class _GroupWatcher:
         self.sampling: Any = None
 
     def find_spec(self, *_: object) -> None:
-        c10d, autograd = sys.modules.get(_C10D), sys.modules.get("torch.autograd")
-        loaded = hasattr(c10d, "_update_default_pg") and hasattr(autograd, "backward")
+        c10d = sys.modules.get(_C10D)
+        loaded = hasattr(c10d, "_update_default_pg") and all(
+            hasattr(sys.modules.get(module), name) for module, name in _WATCHED.items()
+        )
         if loaded and not self._watching:
             self._watching = True
-            self._watch(c10d, autograd)
+            self._watch(c10d)
 
-    def _watch(self, c10d: Any, autograd: Any) -> None:
+    def _watch(self, c10d: Any) -> None:
         import atexit
-        import functools
 
-        update, backward = c10d._update_default_pg, autograd.backward
+        own: Any = {"__name__": EXCHANGES}
+        with open(os.path.join(os.path.dirname(__file__), f"{EXCHANGES}.py")) as file:
+            exec(compile(file.read(), file.name, "exec"), own)
+        exchanges = own["Exchanges"](lambda text: _leave(f"{self._stem}.state", text), _collectives)
+        update = c10d._update_default_pg
 
         def update_default_group(group: Any) -> None:
             update(group)
-            if hasattr(group, "size") and group.size() >= self._world_size:
-                step_aside("joined")
-                if not self.sampling and os.environ.get("TORCH_FR_BUFFER_SIZE") != "0":
-                    self.sampling = _thread.allocate_lock()
-                    # A thread that is inside torch when the interpreter ends can abort it.
-                    atexit.register(self.sampling.acquire, True, 1)
-                    _thread.start_new_thread(_sample_waits, (self._stem, self.sampling))
+            is_whole = hasattr(group, "size") and group.size() >= self._world_size
+            exchanges.on_group(is_whole)
+            if is_whole and not self.sampling and os.environ.get("TORCH_FR_BUFFER_SIZE") != "0":
+                self.sampling = _thread.allocate_lock()
+                # A thread that is inside torch when the interpreter ends can abort it.
+                atexit.register(self.sampling.acquire, True, 1)
+                _thread.start_new_thread(_sample_waits, (self._stem, self.sampling))
 
-        @functools.wraps(backward)
-        def first_backward(*args: Any, **options: Any) -> Any:
-            step_aside("backward")
-            return backward(*args, **options)
-
-        def step_aside(event: str) -> None:
-            if autograd.backward is first_backward:
-                autograd.backward = backward
-            _leave(f"{self._stem}.{event}", "yes")
-
-        c10d._update_default_pg, autograd.backward = update_default_group, first_backward
-        _leave(f"{self._stem}.torch", "yes")
+        c10d._update_default_pg = update_default_group
 
 
 def _counts(recorder: str, stage: str) -> tuple[int, int]:
@@ -142,7 +143,7 @@ def _sample_waits(stem: str, sampling: Any) -> None:
             _leave(f"{stem}.waits", str([now, loose, strict, gloo[1] + nccl[1], int(overlapped)]))
 
 
-def _collectives() -> int:
+def _collectives() -> int | None:
     """How many collectives this process has reached. It stands still when one does not return."""
     count = 0
     try:
@@ -150,7 +151,7 @@ def _collectives() -> int:
             for device in group._device_types:
                 count += group._get_backend(device)._get_sequence_number_for_group()
     except Exception:  # No torch yet, or a backend that keeps no count.
-        return count
+        return None
     return count
 
 

@@ -37,6 +37,7 @@ class Policy:
     grace_period_s: float = 30.0
     # The platform may take a replica away, and decides itself whether the job goes on.
     preemptible: bool = False
+    independent_ranks: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class TaskSpec:
 
     def encode(self) -> str:
         fields = {key: value for key, value in asdict(self).items() if value not in ([], {}, None)}
+        # The runtime of an older compiled file knows no such field.
+        if not self.policy.independent_ranks:
+            del fields["policy"]["independent_ranks"]
         return pack({"format": FORMAT, "command": [], **fields})
 
     @classmethod

@@ -25,10 +25,15 @@ class Verdict:
         path = os.path.join(folder, _FILE)
         with open(f"{path}.{os.getpid()}", "w") as file:
             json.dump({"version": 1, **asdict(self)}, file, indent=1)
-        if os.path.exists(path):
-            os.remove(file.name)
-        else:
-            os.replace(file.name, path)
+        try:
+            # Unlike a look and a rename, this cannot overtake another replica's.
+            os.link(file.name, path)
+        except OSError:
+            # Some disks have no links.
+            if not os.path.exists(path):
+                os.replace(file.name, path)
+                return
+        os.remove(file.name)
 
     @classmethod
     def load(cls, folder: str) -> Verdict | None:

@@ -35,6 +35,9 @@ class Workload(Protocol):
     def command(self, rank: int, folder: str) -> list[str]:
         """For each rank of each attempt. `folder` is the attempt's own, on this replica."""
 
+    def after_attempt(self, has_succeeded: bool) -> None:
+        """On each replica, once its ranks have ended and before the primary hears of that."""
+
     def publish(self) -> None:
         """On the primary, once every rank of the group has succeeded."""
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import Problem
 from ..system.transfer import is_under
+from . import links
 from .placeholders import artifact_path, artifacts_in, local_path
 from .workload import Step
 
@@ -29,6 +30,14 @@ def output_folders(executor_input: Mapping[str, Any]) -> list[str]:
 
 class TransferredStep(Step):
     """Leaves every output of this replica inside `output_folders`."""
+
+    def after_attempt(self, has_succeeded: bool) -> None:
+        super().after_attempt(has_succeeded)
+        for link in links.links_in(self._artifact_paths()) if has_succeeded else ():
+            links.refuse_dead(link)
+
+    def _settle_links(self) -> None:
+        """A transfer follows them."""
 
     def publish(self) -> None:
         for path, written in self._executor_outputs(self._to_publish.values()):

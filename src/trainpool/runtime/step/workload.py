@@ -18,9 +18,9 @@ from ..errors import Problem
 from ..specs.task import HIDDEN, PROJECT, TaskSpec
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
-from ..system import claims
+from ..system import claims, secrets
 from ..system.logs import say, write
-from . import checkpoint_dir, install
+from . import checkpoint_dir, install, links
 from .placeholders import Resolver, artifacts_in, local_path
 from .project import Project, not_travelled
 
@@ -75,7 +75,9 @@ class Step:
         project = self._project = Project(self._scratch, spec.archives, self._full_input)
         prelude, self._command = install.split_prelude(spec.command or project.settings["command"])
         own = {name: resolver.text(value) for name, value in spec.env_templates.items()}
-        own.update({**spec.env, **self._secrets()})
+        declared = self._secrets()
+        secrets.hide([*declared.values(), *json.loads(os.environ.get(variables.SECRETS, "[]"))])
+        own.update({**spec.env, **declared})
         environment = Environment(sys.executable, {**os.environ, **own})
         for script in spec.setup_scripts:
             if os.path.exists(script):
@@ -119,7 +121,19 @@ class Step:
             command.append("--disable_artifact_previews")
         return command
 
+    def after_attempt(self, has_succeeded: bool) -> None:
+        # Other replicas may still be writing what any other link leads to.
+        if has_succeeded:
+            links.replace_links(self._artifact_paths(), into=self._scratch)
+
+    def _artifact_paths(self) -> list[str]:
+        return [local_path(each["uri"]) for each in artifacts_in(self.executor_input["outputs"])]
+
+    def _settle_links(self) -> None:
+        links.replace_links(self._artifact_paths())
+
     def publish(self) -> None:
+        self._settle_links()
         # The executor output goes last, as it is what marks the outputs as present.
         for real, staged in reversed(self._to_publish.items()):
             if os.path.exists(staged):
@@ -170,7 +184,8 @@ def secrets_from_environment(references: Collection[str]) -> dict[str, str]:
 
 def _log_output(name: str, path: str) -> None:
     with contextlib.suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
-        if len(text := file.read(_LONGEST_LOGGED)) < _LONGEST_LOGGED:
+        text = file.read(_LONGEST_LOGGED)
+        if len(text) < _LONGEST_LOGGED and secrets.hidden_text(text) == text:
             write(2, f"{OUTPUT_FILE}{json.dumps({name: text})}\n".encode())
 
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 from .processes import in_thread
+from .secrets import Hider, hidden
 
 _CHUNK = 1 << 16
 _MAX_LINE = 1 << 16
@@ -22,13 +23,21 @@ _WRITING = threading.Lock()
 
 def write(fd: int, data: bytes) -> None:
     """Write all of `data` in one piece. A reader that went away must not end the training."""
-    view = memoryview(data)
+    view = memoryview(hidden(data))
     with _WRITING, contextlib.suppress(OSError):
         while view:
             try:
                 view = view[os.write(fd, view) :]
             except BlockingIOError:
-                select.select([], [fd], [])
+                _poll([fd], select.POLLOUT).poll()
+
+
+def _poll(fds: Sequence[int], event: int) -> select.poll:
+    """Not `select`, which takes no descriptor above 1023."""
+    waiting = select.poll()
+    for fd in fds:
+        waiting.register(fd, event)
+    return waiting
 
 
 def say(text: str) -> None:
@@ -108,16 +117,19 @@ class Stream:
         self._lines = Lines(f"[rank {rank}] ")
         self._destination = destination
         self._log = LogFile(log_file) if log_file else None
-        self._lock = threading.Lock()
+        self._lock, self._hider = threading.Lock(), Hider()
 
     def pull(self, size: int = _CHUNK) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):
             data = os.read(self.fd, size)
             self.size += len(data)
-            self._tail = (self._tail + data)[-_TAIL:]
-            if self._log:
-                write(2, self._log.write(data))
-            write(self._destination, self._lines.feed(data))
+            self._take(self._hider.feed(data))
+
+    def _take(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL:]
+        if self._log:
+            write(2, self._log.write(data))
+        write(self._destination, self._lines.feed(data))
 
     def tail(self) -> str:
         """The end of all that the rank has written so far."""
@@ -126,6 +138,7 @@ class Stream:
 
     def close(self) -> None:
         self.pull(1 << 20)
+        self._take(self._hider.feed(b"", is_last=True))
         write(self._destination, self._lines.flush())
         os.close(self.fd)
 
@@ -139,8 +152,9 @@ class Pump:
         self._thread = in_thread(self._run)
 
     def _run(self) -> None:
+        waiting = _poll([self._closed, *self._streams], select.POLLIN)
         while True:
-            readable = select.select([self._closed, *self._streams], [], [])[0]
+            readable = [fd for fd, _ in waiting.poll()]
             if self._closed in readable:
                 return
             for fd in readable:

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json, Pipeline
-from trainpool.planning.decision import without_credentials
+from trainpool.packaging.credentials import without_credentials
 from trainpool.results import FINAL_STATES, RunSummary, State, timestamp
 from trainpool.targets.kubeflow.connection import Connection, where
 

@@ -105,6 +105,7 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
             **secrets_from_environment(spec.secret_env),
             variables.SKIP_INSTALL: "1",
             variables.RUN_DIR: folder,
+            variables.SECRETS: execution.command.env[variables.SECRETS],
             variables.LIBRARY: f"{folder}/library",
         },
         max_restarts=spec.policy.max_restarts,

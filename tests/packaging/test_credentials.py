@@ -1,0 +1,135 @@
+"""A credential is known by its value, and never compiled, submitted, packed or logged.
+
+All values here are made up.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+import trainpool
+from tests.rigs.processes import BIN, Started
+from tests.rigs.project import write_files
+from tests.samples.pipelines import config
+from trainpool.packaging import sources
+from trainpool.packaging.credentials import is_credential
+from trainpool.runtime.system import secrets
+
+HF = "hf_" + "Qw7Er9Ty" * 4
+KEY = base64.b64encode(b"not a real client key, 0123456789").decode()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("notes", f"use {HF} here"),
+        ("url", "postgres://me:hunter22@db.invalid/x"),
+        ("WANDB_API_KEY", "0f" * 20),
+        ("db_password", "sesame!"),
+        ("apiKey", "abcdEFGH1234"),
+        ("authorization", "Bearer abcd1234efgh5678"),
+    ],
+)
+def test_a_credential(name, value):
+    assert is_credential(name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("eos_token", "<|endoftext|>"),
+        ("pad_token", "[PAD123456]"),
+        ("stop_token", "Observation"),
+        ("secret", "team-login-v2"),
+        ("DB_PASSWORD", "login/password"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/var/run/key1234.json"),
+        ("HF_TOKEN", "${HF_TOKEN}"),
+        ("index", "https://me:${PASSWORD}@index.invalid/simple"),
+        ("function", "hf_hub_download_with_retries"),
+        ("commit", "0f" * 20),
+    ],
+)
+def test_no_credential(name, value):
+    assert not is_credential(name, value)
+
+
+def test_files_with_credentials_stay_whatever_their_names():
+    secret = {
+        "notes/a.txt": HF,
+        "login.json": json.dumps({"username": "me", "key": "0f3a9c7be15d4e2a"}),
+        "adc.json": json.dumps({"type": "authorized_user", "refresh_token": "1//0gAbCd123456"}),
+        "deploy/cluster.yaml": f"users:\n- user:\n    client-key-data: {KEY}\n",
+        "settings.toml": 'password = "8fJ2kq0ZpL5vX1"',
+        "login.py": f"login('{HF}')",
+        ".pgpass": "db.invalid:5432:db:me:x",
+    }
+    plain = {
+        "tokenizer.json": json.dumps({"eos_token": "<|end|>", "vocab": {"password": 1234567}}),
+        "client.py": "token = read_token_v2(path1)\npassword = args.password",
+        "chart.yaml": "password: ${DB_PASSWORD}\nsecret: team-login\nkey: 0f3a9c7be15d4e2a",
+    }
+    write_files("source", {**secret, **plain})
+    listing = sources.list_folder(Path("source"))
+    assert (listing.withheld.keys(), listing.files.keys()) == (secret.keys(), plain.keys())
+
+
+@dsl.component(base_image="python:3.11")
+def train(options: dict = {}, eos_token: str = "<|endoftext|>") -> str:
+    import os
+
+    if options:
+        raise RuntimeError(f"401 for {os.environ['KEY']!r}")
+    return eos_token
+
+
+def calling(**inputs):
+    def own(options: dict = {}):
+        train(**{"options": options, **inputs})
+
+    return dsl.pipeline(own)
+
+
+@pytest.mark.parametrize("target", ["vertex", "local"])
+@pytest.mark.parametrize(
+    ("inputs", "block", "parameters", "place"),
+    [
+        ({}, {"env": {"A": HF}}, {}, "env.A"),
+        ({}, {"replicas": 2, "fallbacks": [{"env": {"A": HF}}]}, {}, "env.A"),
+        ({}, {}, {"options": {"hub": {"token": "abcd1234efgh"}}}, "parameter options"),
+        ({"eos_token": HF}, {}, {}, "task train: input eos_token"),
+    ],
+)
+def test_none_is_compiled(target, inputs, block, parameters, place):
+    if target == "local" and "fallbacks" in block:
+        block = {"env": {"A": HF}}
+    with pytest.raises(trainpool.InputError, match=f"{place}: this is a credential") as refusal:
+        trainpool.compile(calling(**inputs), config(target, **block), "out.yaml", parameters)
+    assert HF not in str(refusal.value) and not Path("out.yaml").exists()
+
+
+def test_a_secret_is_hidden_wherever_a_stream_is_cut():
+    secret = 'ab"ab/cd\nsecond line'
+    secrets.hide([secret])
+    try:
+        text = f"a {secret} b {json.dumps(secret)} ab".encode()
+        for cut in range(len(text)):
+            hider = secrets.Hider()
+            shown = hider.feed(text[:cut]) + hider.feed(text[cut:]) + hider.feed(b"", True)
+            assert shown.replace(b"***\n", b"") == b'a *** b "***" ab'
+    finally:
+        secrets._FORMS.clear()
+
+
+def test_the_replica_hides_a_secret_from_the_console_and_every_file():
+    block = {"replicas": 2, "launcher": "direct", "secret_env": {"KEY": "key"}}
+    Path("trainpool.yaml").write_text(json.dumps(config(**block)))
+    given = "--param", 'options={"api_key": "madeup5678given"}'
+    command = [BIN / "trainpool", "run", f"{__file__}:train", "-v", *given]
+    done = Started(command, {"KEY": "madeup'1234\\declared"}).ends_with(1)
+    files = [path for path in Path(".trainpool").rglob("*") if path.is_file()]
+    assert "401 for" in done.output and {"rank-0.log", "verdict.json"} <= {p.name for p in files}
+    for text in (done.output.encode(), *(path.read_bytes() for path in files)):
+        assert b"madeup" not in text
