@@ -92,6 +92,7 @@ def make_component(
     code: object,
     more: Sequence[Packed] = (),
     defaults: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
     **component_options: Any,
 ) -> Any:
     """`dsl.component`, with `files` and the archives in `more` on the path while it runs.
@@ -106,10 +107,19 @@ def make_component(
         inputs[key].default = value
     container = component.component_spec.implementation.container
     container.command[-1] = _without_docstring(container.command[-1])
-    # Where a training reports to does not change what it trains.
-    uncounted = ["report_to"] * ("trainpool/components/training/recipe.py" in files)
-    settings = json.dumps({"code": code, "defaults": ours, "uncounted": uncounted}, sort_keys=True)
-    own = archive.pack_component({**files, SETTINGS: settings.encode()})
+    is_trainer = "trainpool/components/training/recipe.py" in files
+    for_runtime = {
+        "code": code,
+        "defaults": ours,
+        # Where a training reports to does not change what it trains.
+        "uncounted": ["report_to"] if is_trainer else [],
+        # It resumes only on the rows that it was trained on, wherever they come from.
+        "compares_data": is_trainer,
+        **(settings or {}),
+    }
+    own = archive.pack_component(
+        {**files, SETTINGS: json.dumps(for_runtime, sort_keys=True).encode()}
+    )
     packed = [Packed(own, ArchiveRef(own.digest, COMPONENT, [COMPONENT])), *more]
     container.command = with_archives(container.command, packed)
     component.name = component.component_spec.name = dsl.utils.maybe_rename_for_k8s(name)

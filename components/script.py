@@ -18,7 +18,7 @@ from trainpool.packaging.project import Packed
 from trainpool.runtime.step.project import SCRIPT, ArchiveRef
 
 _TYPES = (bool, int, float, str, list, dict)
-_RESERVED = (*PATHS, "run", "dict", "locals", "inputs")
+_RESERVED = (*PATHS, "files", "run", "dict", "locals", "inputs")
 _FUNCTION = '''\
 def run_script({signature}):
     """Run a training script.
@@ -27,6 +27,7 @@ def run_script({signature}):
         dataset: What the script reads, as `{{dataset}}` or `$TRAINPOOL_DATASET`.
         model: The folder that it writes to, as `{{model}}` or `$TRAINPOOL_MODEL_DIR`.
         metrics: The JSON object that rank 0 writes to `{{metrics}}` or `$TRAINPOOL_METRICS_FILE`.
+        files: What it wrote in its copy of the project.
     """
     inputs = dict(locals())
     from trainpool.components.script_runner import run
@@ -116,6 +117,7 @@ def script_component(
         files,
         code=["script_component", start, words, defaults, *[spelled] * bool(spelled)],
         more=[packed] if packed else [],
+        settings={"has_files_output": True, "args": words},
         base_image=base_image,
         packages_to_install=list(packages_to_install),
     )
@@ -150,9 +152,9 @@ def _start(
         return [script], None
     if not os.path.isfile(script):
         raise InputError(f"{script}: no such file. If it is in the image, pass in_image=True.")
-    alone, fingerprint = archive.pack_files([(Path(script).name, script)])
+    alone = archive.pack_files([(Path(script).name, script)])
     alone.origin = Path(script).resolve().parent
-    ref = ArchiveRef(alone.digest, SCRIPT, [SCRIPT], fingerprint)
+    ref = ArchiveRef(alone.digest, SCRIPT, [SCRIPT], alone.fingerprint)
     return [f"./{Path(script).name}"], Packed(alone, ref)
 
 
@@ -180,6 +182,7 @@ def _function(parameters: Mapping[str, Any], types: Mapping[str, str], needs_dat
         f"{n}: {types[n]} = {v!r}" for n, v in parameters.items() if not isinstance(v, type)
     ]
     dataset = "dataset: Input[Dataset]" if needs_dataset else "dataset: Input[Dataset] = None"
-    signature = ["model: Output[Model]", "metrics: Output[Metrics]", *required, dataset, *optional]
+    outputs = "model: Output[Model], metrics: Output[Metrics], files: Output[Artifact]"
+    signature = [outputs, *required, dataset, *optional]
     text = _FUNCTION.format(signature=", ".join(signature))
     return builder.function_from(text, "run_script", {**vars(dsl), "__name__": __name__})

@@ -49,7 +49,8 @@ def run(inputs: Mapping[str, Any]) -> None:
     )
     booleans = {**_for_false(call, values, start, folder), **call["booleans"]}
     model = Path(inputs["model"].path).absolute()
-    model.mkdir(parents=True, exist_ok=True)
+    for output in (model, Path(inputs["files"].path)):
+        output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         paths = {
             "dataset": os.path.abspath(inputs["dataset"].path) if inputs["dataset"] else "",
@@ -99,7 +100,7 @@ def _for_false(
 
 def _say_empty(is_given: bool, is_required: bool) -> None:
     text = "the model is empty: " + (
-        "the script was given {model}, and saved nothing there but logs. Check when and where it saves."
+        "the script was given {model}, and saved nothing there but logs. See where it saves."
         if is_given
         else "pass {model} to the script as its output folder."
     )

@@ -93,7 +93,8 @@ class UserModules:
         files = {name: path for name, path in files.items() if not unwanted.match_file(name)}
         if not files:
             return None
-        packed, fingerprint = archive.pack_files(files.items())
+        packed = archive.pack_files(files.items())
+        fingerprint = packed.fingerprint
         return Packed(packed, ArchiveRef(packed.digest, MODULES, [MODULES], fingerprint))
 
     def _reaching(self, modules: list[str], libraries: Collection[str]) -> Iterator[Import]:

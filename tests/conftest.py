@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -29,10 +30,21 @@ def workplace(tmp_path, monkeypatch, request):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     owner = os.environ[processes.OWNER]
     yield tmp_path
+    _free_process_groups()
     left = processes.survivors(owner, within_s=10)
     for process in left:
         processes.kill(process)
     assert not left, f"left running: {left}"
+
+
+def _free_process_groups():
+    """A rank keeps its groups until it exits. In this process, their threads would pile up."""
+    module = sys.modules.get("trainpool.components.training.process_group")
+    if module and module._KEPT:
+        if module.dist.is_initialized():
+            module.dist.destroy_process_group()
+        gc.collect()
+        module._KEPT.clear()
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from trainpool.config.interpolation import Unresolved
 from trainpool.config.layers import Config, Source, config_files, load_config, merged, path_from
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
-from trainpool.ir import files, loading
+from trainpool.ir import files, first_run, loading
 from trainpool.ir.parameters import check_parameters, converted
 from trainpool.ir.pipeline import TAGS_VARIABLE, Pipeline
 from trainpool.packaging import code_folder, component
@@ -66,14 +66,17 @@ def compile(
     if os.path.exists(path) and any(os.path.samefile(path, file) for file in config_files(checked)):
         raise InputError(f"{path}: that is a config file, and would be lost. Choose another name.")
     loaded, stock_text = load(pipeline, checked)
-    defaults = converted(loaded, _given(checked, parameters))
-    for name, value in defaults.items():
+    has_new_defaults = False
+    for name, value in converted(loaded, _given(checked, parameters)).items():
         defined = loaded.spec["root"]["inputDefinitions"]["parameters"][name]
-        defined |= {"defaultValue": value, "isOptional": True}
+        if defined.get("defaultValue") != value:
+            defined |= {"defaultValue": value, "isOptional": True}
+            has_new_defaults = True
     done = _compiled(loaded, checked, parameters)
     done.refuse_leaks()
     with code_folder.replaced(Path(path), [r.archive for r in done.routes if r.uri and r.archive]):
-        files.write(files.dump(loaded) if done.changed or defaults else stock_text(), Path(path))
+        is_stock = not (done.changed or has_new_defaults)
+        files.write(stock_text() if is_stock else files.dump(loaded), Path(path))
     _warn(done.plan)
     return done.plan
 
@@ -120,6 +123,7 @@ def submit(
     checked = checked_config(config)
     client, ready, arguments = prepared(pipeline, checked, parameters)
     asked = request_of(pipeline, checked, parameters, [ready.spec, ready.platform, arguments])
+    first_run.pin(ready, os.urandom(8).hex())
     run_id = client.submit(ready, arguments)
     keep_submitted(run_id, asked)
     return Run(client, run_id, falls_back=True)

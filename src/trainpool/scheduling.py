@@ -15,7 +15,7 @@ from typing import Any
 
 from trainpool import api
 from trainpool.compiler.rewrite import configured_target
-from trainpool.config.layers import Config, Source, config_files, merged
+from trainpool.config.layers import Config, Source, config_files
 from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule, ScheduleList, timestamp
@@ -88,7 +88,6 @@ def create_schedule(
     client, ready, values = api.prepared(pipeline, checked, parameters, check)
     schedules = client.schedules()
     made = schedules.create(request(ready, values))
-    _warn_of_checkpoints(checked)
     _warn_of_others(schedules, made)
     return _with_next_times(made)
 
@@ -184,16 +183,6 @@ def _with_next_times(schedule: Schedule) -> Schedule:
             times = cron_lines.next_times(schedule.cron, schedule.timezone, now)
             return replace(schedule, next_times=[str(timestamp(time)) for time in times])
     return schedule
-
-
-def _warn_of_checkpoints(config: Config) -> None:
-    for path, setting in merged(config, "distributed_training").items():
-        if path[-1] == "checkpoint_dir" and setting.value:
-            _LOG.warning(
-                "%s: checkpoint_dir: while the inputs stay the same, each scheduled run resumes "
-                "where the last one ended, and may train nothing. Unset it to train afresh.",
-                setting.place,
-            )
 
 
 def _warn_of_others(schedules: Schedules, made: Schedule) -> None:

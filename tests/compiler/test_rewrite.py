@@ -244,3 +244,9 @@ def test_what_distribute_returns_runs(target):
 
     assert trainpool.run(uses_them, {}).outputs == {"Output": 9}
     assert trainpool.distribute(train, {}) is train
+
+
+def test_compile_writes_the_parameters_as_defaults():
+    for given, wanted in ((None, 3), ({"epochs": 4}, 4)):
+        trainpool.compile(simple, {"parameters": {"epochs": 3}}, "p.yaml", given)
+        assert trainpool.run("p.yaml", {}).parameters == {"epochs": wanted}

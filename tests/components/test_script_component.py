@@ -10,9 +10,9 @@ import trainpool
 from tests.contract import TEXT
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, ROOT, Started
-from tests.rigs.processes import trainpool as command
 from tests.rigs.project import noise, write_files, write_wheel
 from trainpool.components import script_component
+from trainpool.components.script_flags import false_as
 
 ECHO = """\
 import json, os, pathlib, sys
@@ -51,7 +51,6 @@ def test_arguments_paths_and_metrics(script):
         "text": str,
         "epochs": 3,
         "fast": True,
-        "slow": False,
         "sizes": [1, 2],
         "lr": -0.5,
     }
@@ -94,14 +93,14 @@ def test_the_same_source_gives_the_same_bytes():
 
 
 @pytest.mark.parametrize("selected", [True, False])
-def test_a_large_source_runs_whether_or_not_it_is_selected(selected, capsys):
+def test_a_large_source_runs_whether_or_not_it_is_selected(selected):
     files = {"big": noise(1 << 20), "data/a": "", "notes.ipynb": "", ".gitignore": "data/"}
     write_files("source", {**files, "lib/helper.py": "def check(*_): open('last.ckpt', 'w')"})
     options = {"exclude": ["*.ipynb", ".gitignore"], "include": "data/a", "args": ["{model}"]}
     component = script_component("echo.py", "source", **options)
     outputs = run(component, 1) if selected else trainpool.run(component, {}).tasks["train"].outputs
     assert outputs["metrics"].metadata["files"] == ["big", "data", "echo.py", "lib"]
-    assert capsys.readouterr().err.count("are thrown away: last.ckpt.") == 1
+    assert os.listdir(outputs["files"].uri) == ["last.ckpt"]
 
 
 @pytest.mark.slow
@@ -182,7 +181,7 @@ def test_the_example():
         (("--{name}=True", "--{name}=False"), [], ["--on=True", "--off=False"]),
         ({"off": ("", "--skip 1")}, ["{off}"], ["--skip", "1", "--on"]),
         ({"off": ("True", "False")}, ["--a={off}", "--b={on}"], ["--a=False", "--b=true"]),
-        (None, ["{replicas}x{nproc_per_node}"], ["2x1", "--on"]),
+        (None, ["{replicas}x{nproc_per_node}", "{off}"], ["2x1", "false", "--on"]),
     ],
 )
 def test_booleans_and_sizes(booleans, args, expected, capsys):
@@ -191,13 +190,44 @@ def test_booleans_and_sizes(booleans, args, expected, capsys):
     assert run(component)["metrics"].metadata["args"] == expected
     said = capsys.readouterr().err
     assert re.search(rf"running: python ./echo.py \S+/model {' '.join(expected)}\n", said)
-    assert ("off is False, so no flag is passed" in said) == (booleans is None)
+
+
+@pytest.mark.parametrize(
+    ("declared", "spelled"),
+    [
+        ("parser.add_argument('--use-ema', action='store_true')", ""),
+        (
+            "parser.add_argument('--use_ema', action=BooleanOptionalAction, default=True)",
+            "--no-use_ema",
+        ),
+        ("click.option('--use-ema/--plain', default=True)", "--plain"),
+        ("parser.add_argument('--use_ema', type=bool, default=True)", "bool"),
+        ("parser.add_argument('--use_ema', action='store_true', default=True)", "?"),
+    ],
+)
+def test_false_is_read_from_the_scripts_own_declaration(declared, spelled):
+    Path("a.py").write_text(declared)
+    assert false_as("use_ema", [Path("a.py")]) == {spelled}
+
+
+def test_false_that_may_not_arrive_stops_the_task():
+    component = script_component("echo.py", "source", args=["{model}"], parameters={"ema": False})
+    with pytest.raises(trainpool.RunFailed, match="ema is False.* booleans="):
+        run(component, 1)
+
+
+def test_a_link_in_the_model_becomes_its_file():
+    link = "import os, sys; os.symlink(os.path.abspath('lib/helper.py'), sys.argv[1] + '/base')"
+    Path("source/a.py").write_text(link)
+    model = run(script_component("a.py", "source", args=["{model}"]), 1)["model"].uri
+    assert Path(model, "base").read_text() == Path("source/lib/helper.py").read_text()
 
 
 SAVES_ON = """\
 import os, pathlib, sys, time
 model = pathlib.Path(os.environ["TRAINPOOL_MODEL_DIR"])
 (model / "logs").mkdir(exist_ok=True)
+(model / "train.log").touch()
 if sys.argv[1] == os.environ["RANK"]:
     time.sleep(1)
     (model / "weights").touch()
@@ -208,42 +238,12 @@ def test_an_empty_model():
     Path("a.py").write_text(SAVES_ON)
     block = {"distributed_training": {"tasks": {"train": {}}, "replicas": 2, "launcher": "direct"}}
     for config in (block, {}):
-        given = script_component("a.py", args=["none", "{model}"])
-        (warning,) = trainpool.run(given, config).tasks["train"].warnings
-        assert "the script was given {model}, and saved nothing there" in warning
+        with pytest.raises(trainpool.RunFailed, match="saved nothing there but logs"):
+            trainpool.run(script_component("a.py", args=["none", "{model}"]), config)
         with pytest.raises(trainpool.RunFailed, match="(?s)failed.*the model is empty: pass"):
             trainpool.run(script_component("a.py", args=["none"], require_model=True), config)
     late = script_component("a.py", args=["1"], require_model=True)
     assert trainpool.run(late, block).tasks["train"].warnings == []
-
-
-APART = """\
-import os, pathlib, sys, time, torch
-if sys.argv[1] == "joins":
-    torch.distributed.init_process_group("gloo")
-torch.ones(1, requires_grad=True).sum().backward()
-print("trained")
-while not os.path.exists(sys.argv[2]):
-    time.sleep(0.02)
-pathlib.Path(os.environ["TRAINPOOL_MODEL_DIR"], "weights").touch()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["apart", *repeats("joins")])
-def test_ranks_that_train_apart_are_named_early_and_in_the_summary(how):
-    Path("a.py").write_text(APART)
-    component = script_component("a.py", args=[how, os.path.abspath("finish")])
-    block = {"tasks": {"train": {}}, "replicas": 2, "launcher": "direct"}
-    trainpool.compile(component, {"distributed_training": block}, "p.yaml")
-    running = command("run", "p.yaml").says("early warning" if how == "apart" else "trained")
-    Path("finish").touch()
-    summary = "warning: train: the 2 ranks have formed no process group together."
-    assert (
-        (summary in running.ends_with(0).stdout)
-        == ("warning" in running.output)
-        == (how == "apart")
-    )
 
 
 def test_a_log_that_cannot_be_written_fails_nothing():

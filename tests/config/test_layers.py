@@ -118,10 +118,10 @@ def test_a_run_time_parameter_is_refused_unless_overridden(change, key, override
     assert task(override, pipeline=with_task(change)).runs_as == "step"
 
 
-def test_credentials_in_env_are_warned_about_and_hidden():
+def test_credentials_in_env_are_hidden_in_a_local_plan():
     env = {"HF_TOKEN": "abc123", "URL": "https://me:hunter2@example.org", "MAX_TOKENS": "5"}
     found = planned(env=env)
-    assert len(found.warnings) == 2 and found.env["MAX_TOKENS"] == "5"
+    assert found.env["MAX_TOKENS"] == "5"
     assert "abc123" not in str(found) and "hunter2" not in str(found)
 
 

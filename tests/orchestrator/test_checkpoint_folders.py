@@ -2,6 +2,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.rigs.project import write_files
 from tests.samples.pipelines import IMAGE, config
 from trainpool.components import builder, finetune, script_component
 from trainpool.ir.loading import from_object
+from trainpool.runtime.step.checkpoint_dir import Key, Training
 from trainpool.runtime.step.install import split_prelude
 
 
@@ -36,7 +38,11 @@ def once(rate: float = 0.1, text: str = "rows") -> str:
 
 
 def folder(parameters=None, pipeline=once, **block):
-    return trainpool.run(pipeline, config(launcher="direct", **block), parameters).outputs["Output"]
+    """Less the number of a twin, which each new run gets once a training has finished."""
+    found = trainpool.run(pipeline, config(launcher="direct", **block), parameters).outputs[
+        "Output"
+    ]
+    return re.sub(r"-\d$", "", found) if isinstance(found, str) else found
 
 
 def test_by_default_it_belongs_to_one_execution():
@@ -72,9 +78,10 @@ def test_iterations_of_a_loop_never_share_one():
 
 
 def test_identical_executions_at_one_time_do_not_share_one():
-    from trainpool.runtime.step.checkpoint_dir import claim
-
-    assert [claim("saved").folder, claim("saved").folder] == ["saved", "saved-2"]
+    both = [Training("saved", Key("a", "a", {}), {}, run, run) for run in "12"]
+    assert [each.checkpoints.folder for each in both] == ["saved/a", "saved/a-2"]
+    for each in both:
+        each.release()
 
 
 def test_a_new_folder_beside_others_is_announced_with_its_cause():

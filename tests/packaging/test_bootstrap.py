@@ -98,7 +98,7 @@ def test_names_and_modes_come_through(workplace):
     for number, name in enumerate(names):
         Path(str(number)).write_bytes(os.fsencode(name) * (name != "empty"))
     os.chmod("3", 0o4777)
-    packed, _ = archive.pack_files((name, str(number)) for number, name in enumerate(names))
+    packed = archive.pack_files((name, str(number)) for number, name in enumerate(names))
     with packed.open() as file:
         unpack(packed.digest, file, f"{workplace}/out")
     assert [Path("out", name).read_bytes() for name in names] == [*map(os.fsencode, names[:4]), b""]

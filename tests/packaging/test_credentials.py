@@ -11,7 +11,7 @@ import pytest
 from kfp import dsl
 
 import trainpool
-from tests.rigs.processes import BIN, Started
+from tests.rigs.processes import BIN, ROOT, Started
 from tests.rigs.project import write_files
 from tests.samples.pipelines import config
 from trainpool.packaging import sources
@@ -128,7 +128,7 @@ def test_the_replica_hides_a_secret_from_the_console_and_every_file():
     Path("trainpool.yaml").write_text(json.dumps(config(**block)))
     given = "--param", 'options={"api_key": "madeup5678given"}'
     command = [BIN / "trainpool", "run", f"{__file__}:train", "-v", *given]
-    done = Started(command, {"KEY": "madeup'1234\\declared"}).ends_with(1)
+    done = Started(command, {"KEY": "madeup'1234\\declared", "PYTHONPATH": str(ROOT)}).ends_with(1)
     files = [path for path in Path(".trainpool").rglob("*") if path.is_file()]
     assert "401 for" in done.output and {"rank-0.log", "verdict.json"} <= {p.name for p in files}
     for text in (done.output.encode(), *(path.read_bytes() for path in files)):

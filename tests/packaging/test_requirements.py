@@ -63,13 +63,35 @@ def test_mistakes(text, message):
         written()
 
 
-def test_urls_pass_and_a_password_is_warned_of(caplog):
+def test_urls_pass_and_a_password_is_refused():
     text = (
         "git+https://example.invalid/a.git@v1#egg=a\nb @ https://me:${PASS}@example.invalid/b.whl"
     )
+    Path("r.txt").write_text(text)
+    assert written()["project.txt"] == text
     Path("r.txt").write_text(text + "\n-i https://me:hunter2@example.invalid")
-    assert written()["project.txt"].startswith(text)
-    assert [record.getMessage()[:23] for record in caplog.records] == ["r.txt:3: this password "]
+    with pytest.raises(trainpool.InputError, match="r.txt:3: this line has a credential"):
+        written()
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        ('{git = "https://a.invalid/b", tag = "v1"}', "My_Lib[x] @ git+https://a.invalid/b@v1"),
+        ('{url = "https://a.invalid/b.whl"}', "My_Lib[x] @ https://a.invalid/b.whl"),
+        ('{path = "libs/mine", editable = true}', "libs/mine is a path on this machine"),
+        ('{index = "private"}', "in a way that pip cannot follow"),
+        ("{workspace = true}", "in a way that pip cannot follow"),
+    ],
+)
+def test_a_source_of_uv_is_honoured_or_refused(source, line):
+    text = f'[project]\ndependencies = ["My_Lib[x]>=1"]\n[tool.uv.sources]\nmy-lib = {source}'
+    Path("pyproject.toml").write_text(text)
+    try:
+        (found,) = requirement_files(Path("pyproject.toml"), "project", None).values()
+        assert found.decode() == line
+    except trainpool.InputError as error:
+        assert line in str(error)
 
 
 def test_a_local_run_installs_nothing_and_warns_of_a_pin(caplog):

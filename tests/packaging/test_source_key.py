@@ -1,6 +1,7 @@
 """`source` in the config, with a plain component."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,15 +75,40 @@ def test_a_path_starts_at_the_config_file_and_an_imported_one_still_leads_there(
     }
 
 
-def test_files_that_are_thrown_away_are_named(capsys):
-    write_files("source", {"net.py": "", "kept.txt": "", "edited.txt": ""})
-    answer(
-        "import net; os.makedirs('logs/0'); open('logs/0/last.ckpt', 'w'); print(file=open('edited.txt', 'w'), flush=True)"
+WRITES = """
+import net, pathlib
+rank = os.environ["RANK"]
+os.makedirs("logs/0")
+for name, text in {"logs/0/last.ckpt": rank, f"shard-{rank}": "", "edited.txt": "same", "a.tmp": ""}.items():
+    pathlib.Path(name).write_text(text)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "ending"), [("local", ""), ("local", "1 / int(rank)"), ("kubeflow", "")]
+)
+def test_what_each_replica_writes_in_its_copy_is_kept(target, ending):
+    write_files("source", {"net.py": "", "unchanged.txt": "", "edited.txt": ""})
+    block = {"source": "source", "exclude": ["*.tmp"], "replicas": 2, "launcher": "direct"}
+    trainpool.compile(running, config(target, **block), "p.yaml")
+    # No rank fails before both have written.
+    barrier = f"open('{os.getcwd()}/' + rank, 'w')\nwhile not all(os.path.exists('{os.getcwd()}/' + n) for n in '01'): pass\n"
+    try:
+        task = trainpool.run("p.yaml", {}, {"code": WRITES + barrier + ending}).tasks["train"]
+    except trainpool.RunFailed as failure:
+        task = failure.result.tasks["train"]
+    assert (task.state, list(task.outputs)) == (
+        ("failed", []) if ending else ("succeeded", ["Output"])
     )
-    assert "are thrown away: edited.txt, logs/0/last.ckpt. To keep them" in capsys.readouterr().err
-    answer("import net")
-    assert "thrown away" not in capsys.readouterr().err
-    assert sorted(os.listdir("source")) == ["edited.txt", "kept.txt", "net.py"]
+    kept = Path(re.search(r"is kept in (\S+):", " ".join(task.warnings))[1])
+    assert {str(p.relative_to(kept)): p.read_text() for p in kept.rglob("*") if p.is_file()} == {
+        "logs/0/last.ckpt": "0",
+        "logs/0/last.ckpt.replica-1": "1",
+        "shard-0": "",
+        "shard-1": "",
+        "edited.txt": "same",
+    }
+    assert sorted(os.listdir("source")) == ["edited.txt", "net.py", "unchanged.txt"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +116,7 @@ def test_files_that_are_thrown_away_are_named(capsys):
     [
         (
             "open('data/vocab.bin')",
-            "data/vocab.bin is in the source, but was not copied: git ignores it. To send it: include: [data/vocab.bin]",
+            "was not copied: git ignores it. To send it: include: [data/vocab.bin]",
         ),
         (
             "open(os.path.abspath('assets/a b.txt'))",
@@ -130,7 +156,7 @@ def test_what_trainpool_itself_keeps_in_the_folder_changes_nothing():
 
     def state():
         folder = trainpool.run(running, None, {"code": code}).outputs["Output"]
-        return folder, trainpool.compile(running, None, "x.yaml").archives[0]
+        return folder.removesuffix("-2"), trainpool.compile(running, None, "x.yaml").archives[0]
 
     (folder, first), _ = state(), Path("trainpool.yaml").write_text(text % 2)
     again, second = state()

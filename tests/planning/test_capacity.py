@@ -213,11 +213,10 @@ def test_fallbacks_are_a_short_list(value, said):
         planned("vertex", fallbacks=value)
 
 
-def test_a_credential_in_a_fallback_stays_out_of_the_plan():
+def test_a_credential_in_a_fallback_is_refused():
     settings = config("kubeflow", fallbacks=[{"env": {"API_TOKEN": "hunter2hunter2"}}])
-    plan = trainpool.plan(simple, settings)
-    assert "hunter2" not in json.dumps(plan.to_dict())
-    assert plan.tasks[0].warnings[0].startswith("fallback 1: ")
+    with pytest.raises(trainpool.InputError, match="env.API_TOKEN: this is a credential"):
+        trainpool.plan(simple, settings)
 
 
 def test_the_editors_schema_knows_both():

@@ -12,6 +12,7 @@ from tests import released
 from tests.rigs.kubeflow_api import Pipelines
 from tests.rigs.processes import BIN, Started
 from tests.rigs.ssh import Cluster
+from trainpool.planning.images import TORCH_IMAGE
 from trainpool.runtime.specs.verdict import Verdict
 
 FITTING = {"distributed_training": {"tasks": {"fit": {"launcher": "direct"}}}}
@@ -37,13 +38,14 @@ def holds(new, old):
 
 
 def test_the_config_gives_the_same_plan():
-    old = json.loads(Path("vertex.plan.json").read_text())
+    default = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+    old = json.loads(Path("vertex.plan.json").read_text().replace(default, TORCH_IMAGE))
     assert holds(trainpool.plan("pipeline.py:released", config("vertex")).to_dict(), old)
 
 
 @pytest.mark.parametrize("target", ["local", "vertex", "kubeflow", "ssh"])
 def test_a_compiled_file_plans_and_compiles_to_itself(target):
-    plan = trainpool.compile(f"{target}.yaml", config(target), "again.yaml")
+    plan = trainpool.compile(f"{target}.yaml", config(target), "again.yaml", {"steps": 1})
     assert [(t.name, t.runs_as, t.world_size) for t in plan.tasks] == [
         ("script", "step", 2),
         ("train", "job", 2),

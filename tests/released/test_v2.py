@@ -17,7 +17,7 @@ def stored():
 
 @pytest.mark.parametrize("name", ["local", "vertex", "kubeflow", "ssh", "parts"])
 def test_a_compiled_file_plans_and_compiles_to_itself(name):
-    plan = trainpool.compile(f"{name}.yaml", "config.yaml", "again.yaml")
+    plan = trainpool.compile(f"{name}.yaml", "config.yaml", "again.yaml", {"steps": 1})
     assert {(t.name, t.runs_as, t.world_size) for t in plan.tasks} == {
         ("script", "step", 2),
         ("train", "job", 2),

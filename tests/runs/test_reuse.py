@@ -1,6 +1,7 @@
 """`run --cache` and `retry` reuse what is unchanged, and nothing else."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -61,10 +62,14 @@ def fail(monkeypatch, action):
 
 
 def test_the_cache_skips_only_what_is_unchanged():
-    first = trainpool.run("p.py")
+    trainpool.run("p.py")
     assert cached() == ("A 0-5 on 1", ["prepare", "train"])
     assert cached(steps=6) == ("A 0-6 on 1", ["prepare"])
-    os.remove(first.tasks["prepare"].outputs["data"].uri)
+    # A run owns what it has reused.
+    shutil.rmtree(".trainpool/runs/0001")
+    last = trainpool.run("p.py", cache=True)
+    assert outcome(last) == ("A 0-5 on 1", ["prepare", "train"])
+    os.remove(last.tasks["prepare"].outputs["data"].uri)
     # The same bytes again, so the training stands.
     assert cached() == ("A 0-5 on 1", ["train"])
     Path("rows.txt").write_text("b")

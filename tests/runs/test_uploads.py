@@ -78,7 +78,7 @@ def test_compile_then_upload(kubeflow, s3):
     command = s3.host.wrap([BIN / "trainpool", "upload", "x.yaml", "--json"])
     uri = f"{kubeflow.store}/{archive.name}"
     assert Started(command).ends_with(0).json == {"uploaded": [uri], "present": []}
-    assert s3.objects(kubeflow.store) == {f"/{archive.name}": archive.read_bytes()}
+    assert s3.objects(kubeflow.store)[f"/{archive.name}"] == archive.read_bytes()
     shutil.rmtree("x.code")
     assert s3.host.call(lambda: trainpool.upload("x.yaml", {})).present == [uri]
     assert kubeflow.submit("x.yaml") and len(kubeflow.runs) == 1

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from trainpool.compiler import leaks
+from trainpool.compiler import leaks, outside_data
 from trainpool.compiler.altered import refuse_altered
 from trainpool.compiler.routes import Purpose, Route, Router, too_large_for_exit_task
 from trainpool.config.layers import Config, merged, unnamed_places
 from trainpool.config.per_task import Block
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
-from trainpool.ir import mark
+from trainpool.ir import first_run, mark
 from trainpool.ir import workers as workers_input
 from trainpool.ir.archives import can_take_inputs
 from trainpool.ir.pipeline import Json, Pipeline, Task
@@ -22,7 +22,8 @@ from trainpool.planning.code import CodeCollector
 from trainpool.planning.decide import decide
 from trainpool.planning.decision import Decision
 from trainpool.results import Plan
-from trainpool.runtime.step.project import ArchiveRef
+from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS, OUTPUT
+from trainpool.runtime.step.project import PROJECT, SOURCE, ArchiveRef
 from trainpool.targets import containers, get_target
 from trainpool.targets.base import Target
 
@@ -107,6 +108,11 @@ def rewrite(
     for add_step in checks:
         add_step()
     changed = router.connect(purpose, parameters) or bool(decisions)
+    if target.is_cloud and purpose != "run":
+        known = parameters if purpose == "submit" else None
+        for task in list(outside_data.tasks(pipeline, router.routes, known)):
+            first_run.add(task, target.run_placeholder)
+            changed = True
     size = target.workflow_size and target.workflow_size(pipeline, parameters)
     notes += router.notes + (size.warnings() if size else [])
     unchecked = [*target.unchecked * bool(tasks), *(size.unchecked() if size and tasks else [])]
@@ -168,6 +174,9 @@ def _apply(
         decision.refs = refs[1:]
     for ref in refs:
         router.add(task, ref, archives.get(ref.digest), carrier)
+    if target.keeps_only_outputs and _needs_files_output(decision):
+        kind = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
+        task.define("output", "artifacts", BESIDE_OUTPUTS, {"artifactType": kind})
     if decision.workers:
         name, least = decision.workers.parameter, target.least_workers
         holders = workers_input.connect(task, name)
@@ -181,6 +190,13 @@ def _apply(
         raise decision.error("fallbacks", f"they are too large. {containers.size_remedy(task)}")
     entry = {"name": mark.VARIABLE, "value": text}
     task.set_container({**container, "env": [*container.get("env", []), entry]})
+
+
+def _needs_files_output(decision: Decision) -> bool:
+    """A script has one of its own."""
+    outputs = decision.task.component.get("outputDefinitions", {}).get("artifacts", {})
+    is_script = "run_script" in decision.task.command and OUTPUT in outputs
+    return not is_script and any(ref.role in (SOURCE, PROJECT) for ref in decision.refs)
 
 
 def _inline(task: Task, ref: ArchiveRef, archive: Archive | None) -> ArchiveRef:

@@ -37,8 +37,11 @@ from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.ranks import failures
 from trainpool.runtime.specs.task import WORKERS
 from trainpool.runtime.specs.verdict import Verdict
+from trainpool.runtime.step import file_use, kept_files
+from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
 from trainpool.runtime.step.placeholders import Resolver
 from trainpool.runtime.step.project import SCRIPT, SOURCE
+from trainpool.runtime.step.workload import USED
 from trainpool.runtime.system.processes import on_stop_signal
 from trainpool.targets import get_target
 from trainpool.targets.client import described
@@ -91,7 +94,7 @@ class _Orchestrator:
         self._kfp_local = KfpLocal(self._pipeline, self._run_task)
         self._arguments, self._reuse = arguments, reuse.Reuse(options.cache, options.retry_of)
         code = {
-            t.path: digests.of_code(t, stock, self._plans.get(t.path), self._routes)
+            t.path: digests.of_code(t, stock[0], self._plans.get(t.path), self._routes)
             for t in self._steps
             if t.container and (stock := options.stock_code.get(t.path))
         }
@@ -99,6 +102,7 @@ class _Orchestrator:
         self._recorder = Recorder(first, options.request, options.secrets)
         self._folder, self._secrets = self._recorder.folder, options.secrets
         self._first = replace(first, id=self._folder.path.name, run_dir=str(self._folder.path))
+        self._stock_code = options.stock_code
         self._signal, self._is_cancelled = 0, False
         self._running: set[Running] = set()
         self._ended: list[Ended] = []
@@ -209,7 +213,7 @@ class _Orchestrator:
         fingerprint: Fingerprint | None,
         tries: list[tuple[TaskExecution, UsageLines]],
     ) -> Ended:
-        plan, since = self._plans.get(task.path), time.monotonic()
+        plan, since, began = self._plans.get(task.path), time.monotonic(), time.time()
         # A wrong number of workers fails the attempt.
         with contextlib.suppress(InputError):
             plan = self._plan(task, arguments)
@@ -238,8 +242,10 @@ class _Orchestrator:
         tries.append((done, output.usage))
         done = replace(done, usage=account(tries, is_submitted=False))
         if fingerprint:
+            logs, is_here = list(record.glob(f"outputs/{USED}*")), self._targets[task].executes_here
+            use = reuse.Use(logs, self._stock_code[task.path][1], began, is_here)
             fingerprint = replace(
-                reuse.concluded(task, fingerprint, arguments, outputs),
+                reuse.concluded(task, fingerprint, arguments, use, outputs),
                 warnings=list(output.warnings),
             )
             if outputs is not None:
@@ -260,8 +266,11 @@ class _Orchestrator:
                 self._reuse.bring_checkpoints(entry.execution, entry.fingerprint, record)
             given = executor_io.executor_input(task, arguments, folder, self._run_level(record))
             verdict = self._start(task, self._plan(task, arguments), given, record, output)
+            kept_files.gather(given["outputs"], lambda text: output.write(2, _warning(text)))
             outputs = executor_io.read_outputs(task, given) if verdict.code == 0 else None
-            hint = left_out.hint(verdict.report, sources)
+            # A report with no rank is the runtime's own, and has its remedy.
+            is_ours = task.path in self._plans and verdict.rank is None
+            hint = "" if is_ours else left_out.hint(verdict.report, sources)
             return outputs, replace(verdict, report=verdict.report + hint)
         except (TrainpoolError, Problem) as error:
             return None, Verdict(1, str(error))
@@ -291,17 +300,22 @@ class _Orchestrator:
     ) -> Verdict:
         self._check(task)
         words = Resolver(given, self._run_level(record)).command(task.command)
-        own = {variables.SECRETS: json.dumps(sorted(self._secrets))} if plan else {}
-        command, following = (
-            Command(words, self._folder.environment() | own),
-            contextlib.ExitStack(),
-        )
+        env, following = self._folder.environment(), contextlib.ExitStack()
+        env[variables.FIRST_RUN] = self._reuse.first_run(self._first)
+        if plan:
+            env[variables.SECRETS] = json.dumps(sorted(self._secrets))
+        scripts = (r.archive for r in self._routes if r.role == SCRIPT and task.path in r.tasks)
+        for home in (archive.origin for archive in scripts if archive and archive.origin):
+            env[variables.SCRIPT_HOME] = str(home)
+        command = Command(words, env)
         if task in self._rehearsed:
             command = isolation.isolated(command, record, pins.names(self._packages.get(task, [])))
         elif plan is None:
             metrics = record / "metrics.jsonl"
             command = replace(command, env={**command.env, variables.METRICS_LOG: str(metrics)})
             following.enter_context(output.following(metrics))
+        if plan is None and not is_added(task):
+            command = self._watching_files(command, record)
         execution = Execution(task, plan, given, command, record, self._folder.home, output.write)
         with following, self._targets[task].execute(execution) as running:
             self._running.add(running)
@@ -316,6 +330,13 @@ class _Orchestrator:
             lines = [f"{task.name} failed: {found.summary}", *found.detail.splitlines()]
             return replace(verdict, report="\n  ".join(lines))
         return verdict
+
+    def _watching_files(self, command: Command, record: Path) -> Command:
+        """A selected task's replicas do this themselves."""
+        log, own = str(record / "outputs" / f"{USED}0"), [str(self._folder.home)]
+        site = file_use.install(str(record / ".file-use"), log, own, {})
+        path = os.pathsep.join(filter(None, [site, command.env.get("PYTHONPATH")]))
+        return replace(command, env={**command.env, "PYTHONPATH": path})
 
     def _run_level(self, record: Path) -> dict[str, str]:
         run = f"{self._pipeline.name}-{self._folder.path.name}"
@@ -359,7 +380,11 @@ class _Orchestrator:
 
 
 def _shown(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: executor_io.public(value) for name, value in outputs.items()}
+    return {n: executor_io.public(value) for n, value in outputs.items() if n != BESIDE_OUTPUTS}
+
+
+def _warning(text: str) -> bytes:
+    return f"[trainpool] warning: {text}\n".encode(errors="replace")
 
 
 def _backoff(task: Task) -> Iterator[float]:

@@ -8,39 +8,71 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainpool.errors import TrainpoolError, listing
 from trainpool.ir.pipeline import Task
 from trainpool.orchestrator import digests, executor_io
 from trainpool.orchestrator.executor_io import TypedArtifact
-from trainpool.results import TaskExecution
+from trainpool.results import RunResult, TaskExecution
 from trainpool.runs import record, storage
 from trainpool.runs.record import Entry, Fingerprint
 from trainpool.runtime.specs.task import HIDDEN
+from trainpool.runtime.step import sameness
+from trainpool.runtime.step.file_use import BYTES, UNKNOWN, state_of
+from trainpool.runtime.step.sameness import digest
+from trainpool.runtime.system.transfer import link_or_copy
 
 _LOG = logging.getLogger("trainpool")
 _CHECKPOINTS = "outputs/trainpool-checkpoints"
 _OF_THE_RUN, _WORKSPACE = "{{$.pipeline_", "{{$.workspace_path}}"
 
 
+class Use(NamedTuple):
+    """What shows which files an execution has used."""
+
+    logs: list[Path]
+    command: str
+    since: float
+    is_here: bool
+
+
 def fingerprint(task: Task, code: str, arguments: Mapping[str, Any]) -> Fingerprint:
     own = _own(task, arguments)
-    inputs = {name: digests.digest(_by_content(value)) for name, value in own.items()}
-    return Fingerprint(code, inputs, _files(own))
+    inputs = {name: digest(_by_content(value)) for name, value in own.items()}
+    files = sameness.behind({name: _with_uris(value) for name, value in own.items()})
+    unknown = [f"what {name.strip()} names" for name, state in files.items() if state == UNKNOWN]
+    return Fingerprint(code, inputs, files, unknown)
 
 
 def concluded(
-    task: Task, before: Fingerprint, arguments: Mapping[str, Any], outputs: Mapping[str, Any] | None
+    task: Task, before: Fingerprint, arguments: Mapping[str, Any], use: Use, outputs: Any
 ) -> Fingerprint:
-    """A file that came into being meanwhile is the task's own output."""
-    after = _files(_own(task, arguments))
-    changed = [name for name, old in before.files.items() if after[name] != old]
+    """A path that the task has written to is its own output, and not its data."""
+    used = sameness.Used.from_logs(use.logs)
+    for log in use.logs:
+        log.unlink(missing_ok=True)
+    own = [name for name, value in _own(task, arguments).items() if used.wrote_to(value)]
+    doubts = [f"what {name} names" for name in own if before.files.get(name)]
+    if used.is_in_doubt:
+        doubts.append("a file that it read")
+    users = [path for path, state in used.read.items() if state and "-packages/" not in path]
+    read = used.read if use.is_here else {}
+    if users and not use.is_here:
+        doubts.append("what it read on the hosts")
+    paths, names = digests.named(use.command, users)
+    for path in sorted(path for path in paths if path not in read and not used.has(path)):
+        if os.path.getmtime(path) < use.since:
+            read[path] = state_of(path, BYTES)
+        else:
+            doubts.append(path)
     return replace(
         before,
-        files={name: old for name, old in before.files.items() if name not in changed},
-        touched=[name for name in changed if before.files[name]],
-        outputs=digests.digest(_by_content(outputs)),
+        files={name: state for name, state in before.files.items() if name not in own},
+        touched=[*before.touched, *doubts],
+        read=read,
+        variables={name: digest(os.environ[name]) for name in sorted(names)},
+        outputs=digest(_by_content(outputs)),
     )
 
 
@@ -49,12 +81,19 @@ class Reuse:
         self._runs, self._uses_cache = storage.home() / "runs", cache
         # Newest first. A retry of a retry may have ended before it came to a task.
         self._earlier: dict[tuple[str, tuple[int, ...]], list[Entry]] = {}
+        self._first: RunResult | None = None
         while retry_of and (self._runs / retry_of).is_dir():
             for entry in reversed(record.read_entries(self._runs / retry_of)):
                 place = entry.execution.path, tuple(entry.execution.index)
                 self._earlier.setdefault(place, []).append(entry)
-            before = record.read_result(self._runs / retry_of).retry_of
+            self._first = record.read_result(self._runs / retry_of)
+            before = self._first.retry_of
             retry_of = before if before and int(before) < int(retry_of) else None
+
+    def first_run(self, this: RunResult) -> str:
+        """The same for a run and its retries."""
+        first = self._first or this
+        return digest([first.id, first.started, os.getcwd()])
 
     def match(
         self, task: Task, execution: TaskExecution, now: Fingerprint, arguments: Mapping[str, Any]
@@ -84,14 +123,14 @@ class Reuse:
         """Give this run outputs of its own, so that the earlier one may be deleted."""
         source, folder = self._runs / old.folder / "outputs", self._runs / place / "outputs"
         spare = shutil.ignore_patterns(Path(_CHECKPOINTS).name)
-        shutil.copytree(source, folder, symlinks=True, ignore=spare, copy_function=_link_or_copy)
+        shutil.copytree(source, folder, symlinks=True, ignore=spare, copy_function=link_or_copy)
         if (written := folder / "executor_output.json").exists():
             was, now = (json.dumps(f"{each}/")[1:-1] for each in (source, folder))
             text = json.dumps(json.loads(written.read_bytes())).replace(was, now)
             written.unlink()
             written.write_text(text)
         outputs = self._read(task, folder)
-        own = replace(old, folder=place, outputs=digests.digest(_by_content(outputs)))
+        own = replace(old, folder=place, outputs=digest(_by_content(outputs)))
         self.remember(task, own)
         return outputs, own
 
@@ -141,27 +180,24 @@ class Reuse:
             outputs = self._read(task, folder)
         except TrainpoolError:
             return False
-        return folder.is_dir() and digests.digest(_by_content(outputs)) == old.outputs
-
-
-def _link_or_copy(source: str, path: str) -> None:
-    try:
-        os.link(source, path)
-    except OSError:
-        shutil.copy2(source, path)
+        return folder.is_dir() and digest(_by_content(outputs)) == old.outputs
 
 
 def _changes(old: Fingerprint, now: Fingerprint, strict: bool = False) -> list[str]:
-    """Unless `strict`, only the files count that were there, and that it left as they were."""
+    """`strict` is for another run. A retry goes on with what cannot be looked behind."""
     inputs = [
         n for n in sorted({*old.inputs, *now.inputs}) if old.inputs.get(n) != now.inputs.get(n)
     ]
-    files = [n for n, d in old.files.items() if (d or strict) and now.files.get(n, d) != d]
-    return [
-        *["its code"] * (old.code != now.code),
-        *(f"its input {name.removeprefix('pipelinechannel--')}" for name in inputs),
-        *(f"the file in {name}" for name in files + old.touched * strict if name not in inputs),
-    ]
+    changes = ["its code"] if old.code != now.code else []
+    changes += [f"its input {name.removeprefix('pipelinechannel--')}" for name in inputs]
+    files = sameness.differing(old.files, now.files, strict)
+    changes += [f"the file in {name.strip()}" for name in files if name not in inputs]
+    if not changes:
+        changes += map(os.path.relpath, sameness.changed_files(old.read, strict)[:3])
+    if strict:
+        changes += [f"${n}" for n, was in old.variables.items() if digest(os.getenv(n)) != was]
+        changes += [] if changes else [f"{what} may have" for what in old.touched[:1]]
+    return changes
 
 
 def _own(task: Task, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,12 +211,15 @@ def _run(fingerprint: Fingerprint) -> str:
 
 
 def _key(task: Task, fingerprint: Fingerprint) -> str:
-    return f"{digests.digest([task.path, fingerprint.code, fingerprint.inputs])}.json"
+    return f"{digest([task.path, fingerprint.code, fingerprint.inputs])}.json"
 
 
 def _by_content(value: Any) -> Any:
     if isinstance(value, TypedArtifact):
-        return [digests.of_path(value.uri) or value.uri * ("://" in value.uri), value.metadata]
+        state = sameness.of_path(value.uri)
+        # What cannot be compared is the same only where it is.
+        is_by_place = state == UNKNOWN or "://" in value.uri
+        return [value.uri if is_by_place else state, value.metadata]
     if isinstance(value, Mapping):
         return {key: _by_content(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -189,15 +228,8 @@ def _by_content(value: Any) -> Any:
     return float(value) if type(value) is int else value
 
 
-def _files(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """For each input that has text, a digest of the files that this names."""
-    found = {name: list(map(digests.of_path, _texts(value))) for name, value in arguments.items()}
-    return {name: digests.digest(own) * any(own) for name, own in found.items() if own}
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield os.path.expanduser(value) if value.isprintable() else ""
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+def _with_uris(value: Any) -> Any:
+    """An artifact on this machine is known by its contents already."""
+    if isinstance(value, TypedArtifact):
+        return value.uri if "://" in value.uri else None
+    return list(map(_with_uris, value)) if isinstance(value, list) else value

@@ -8,6 +8,7 @@ import gzip
 import hashlib
 import importlib.util
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -19,6 +20,7 @@ from typing import IO
 
 from trainpool.errors import InputError
 from trainpool.runtime.specs.task import FROM_TEXT, as_text
+from trainpool.runtime.step.project import ABOUT
 from trainpool.runtime.system.transfer import hash_of
 
 SUFFIX = ".archive"
@@ -37,6 +39,7 @@ class Archive:
     # Where its files came from and what was left out there, if this process packed a folder.
     origin: Path | None = None
     left_out: Mapping[str, str] = field(default_factory=dict, repr=False)
+    fingerprint: str = ""
 
     @property
     def name(self) -> str:
@@ -55,7 +58,7 @@ class Archive:
     def files(self) -> dict[str, int]:
         """The size of each."""
         with self._tar() as tar:
-            return {item.name: item.size for item in tar}
+            return {item.name: item.size for item in tar if item.name != ABOUT}
 
     @functools.cached_property
     def dense(self) -> "Archive":
@@ -130,12 +133,12 @@ def pack_component(files: Mapping[str, bytes]) -> Archive:
 
 
 def pack_files(
-    files: Iterable[tuple[str, str]], uncounted: Collection[str] = ()
-) -> tuple[Archive, str]:
+    files: Iterable[tuple[str, str]], uncounted: Collection[str] = (), about: object = None
+) -> Archive:
     """Pack pairs of a name and a path, in constant memory.
 
-    Also returns a fingerprint of the names and contents, less `uncounted`. Unlike the digest, it
-    does not depend on this format or on the version of zlib.
+    Its fingerprint covers the names and contents, less `uncounted`. Unlike the digest, that
+    does not depend on this format, on the version of zlib, or on `about`, which is for the runtime.
     """
     handle, target = tempfile.mkstemp(SUFFIX, dir=_scratch())
     fingerprint, sizes = hashlib.sha256(), {}
@@ -159,13 +162,16 @@ def pack_files(
                 if left:
                     raise InputError(f"{path}: it shrank while it was packed. Try again.")
                 tar.write(_padding(sizes[name]))
+            if about:
+                text = json.dumps(about, sort_keys=True).encode()
+                tar.write(_header(ABOUT, len(text)) + text + _padding(len(text)))
             tar.write(bytes(2 * tarfile.BLOCKSIZE))
     except OSError as error:
         place = error.filename or tempfile.gettempdir()
         raise InputError(f"{place}: cannot pack the source: {error.strerror}.") from None
     archive = from_file(Path(target))
-    archive.files = sizes
-    return archive, fingerprint.hexdigest()[:16]
+    archive.files, archive.fingerprint = sizes, fingerprint.hexdigest()[:16]
+    return archive
 
 
 def _header(name: str, size: int, executable: bool = False) -> bytes:

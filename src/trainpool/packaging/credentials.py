@@ -37,7 +37,7 @@ _HINTS = (
     "hf_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- sk- xox AKIA ASIA AIza ya29. wandb_v1 pypi-A eyJ @"
 )
 # In a larger file, such a value is more likely a row of data than a way to sign in.
-_SMALL_BYTES = 1 << 16
+SMALL_BYTES = 1 << 16
 SEARCHED_BYTES = 1 << 20
 
 
@@ -51,9 +51,11 @@ def is_credential(name: str, value: str) -> bool:
     if has_credential(value):
         return True
     named, value = _SECRET_NAME.search(name), re.sub(r"^(Bearer|Basic) ", "", value)
+    if named and re.match(r"(hf|gh[pousr])_\w{8}", value):
+        return True
     if not named or len(value) < 6 or _REFERENCE.fullmatch(value) or _WORDS.fullmatch(value):
         return False
-    is_mixed = len(value) >= 8 and re.search(r"\d", value) and re.search("[A-Za-z]", value)
+    is_mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value)
     return bool(named["chosen"] or is_mixed or len(value) >= 24) and " " not in value
 
 
@@ -75,7 +77,7 @@ def by_contents(name: str, head: bytes) -> str | None:
     text, name = head.decode("latin-1"), name.rpartition("/")[2].lower()
     if _PRIVATE_KEY.search(text):
         return "it holds a private key"
-    if len(head) > _SMALL_BYTES and not name.endswith((".py", ".ipynb")):
+    if len(head) > SMALL_BYTES and not name.endswith((".py", ".ipynb")):
         return None
     # The patterns are slow, so they see only the lines that may match.
     hints = [hint for hint in _HINTS.split() if hint in text and (hint != "@" or "://" in text)]

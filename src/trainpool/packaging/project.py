@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainpool.errors import TrainpoolError
-from trainpool.packaging import sources
+from trainpool.packaging import absent, sources
 from trainpool.packaging.archive import Archive, pack_files
 from trainpool.packaging.sources import Listing
 from trainpool.runtime.step.project import PROJECT, ArchiveRef
@@ -27,7 +27,7 @@ def list_source(folder: Path, exclude: Sequence[str], include: Sequence[str]) ->
     """Less compiled pipelines, or each compilation would hold the one before it."""
     listing, named = sources.list_folder(folder, exclude, include, True), sources.matching(include)
     for name in _yaml_files(listing):
-        if _head(folder / name).startswith(b"# PIPELINE DEFINITION") and not named.match_file(name):
+        if _head(folder / name).startswith(sources.COMPILED) and not named.match_file(name):
             listing.unwanted[name] = "a compiled pipeline"
             del listing.files[name]
     return listing
@@ -42,9 +42,10 @@ def pack_source(folder: Path, listing: Listing, role: str, include: Sequence[str
     names = list(listing.files)
     # A component's own source has always had them, and its script may read them.
     if role == PROJECT:
-        left_out |= dict.fromkeys(configs, "a config of trainpool's")
+        left_out |= dict.fromkeys(configs, absent.CONFIG)
         names = [name for name in names if name not in configs]
-    archive, fingerprint = pack_files(((name, f"{folder}/{name}") for name in names), configs)
+    about = absent.describe(folder, left_out, listing.exclude)
+    archive = pack_files(((n, f"{folder}/{n}") for n in names), configs, about)
     archive.origin, archive.left_out = folder.resolve(), dict(sorted(left_out.items()))
     place, import_path = role, [role]
     if "__init__.py" in names and archive.origin.name.isidentifier():
@@ -54,7 +55,7 @@ def pack_source(folder: Path, listing: Listing, role: str, include: Sequence[str
         import_path = [role] if shadows else [place, role]
     if has_src_layout(folder, names):
         import_path.append(f"{place}/src")
-    return Packed(archive, ArchiveRef(archive.digest, place, import_path, fingerprint))
+    return Packed(archive, ArchiveRef(archive.digest, place, import_path, archive.fingerprint))
 
 
 def has_src_layout(folder: Path, names: Iterable[str]) -> bool:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from trainpool.packaging.gitignore import GitIgnore
 
 IGNORED, EXCLUDED = "git ignores it", "`exclude` names it"
+LEADS_OUTSIDE = "a link that leads outside"
+# How a compiled pipeline starts.
+COMPILED = b"# PIPELINE DEFINITION"
 _LITTER = {".git", ".hg", ".svn", ".trainpool", "__pycache__", ".ipynb_checkpoints", ".DS_Store"}
 _MARKED_FOLDERS = {
     "pyvenv.cfg": "a virtual environment",
@@ -37,6 +40,7 @@ class Listing:
     withheld: dict[str, str] = field(default_factory=dict)
     # What was not meant to travel, with the reason. A folder's name ends in /.
     unwanted: dict[str, str] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -71,7 +75,7 @@ def list_folder(
         ) from None
     for pattern in include:
         _check_found(folder, pattern, listing)
-    return replace(listing, files=dict(sorted(listing.files.items())))
+    return replace(listing, files=dict(sorted(listing.files.items())), exclude=exclude)
 
 
 def head_of(path: str) -> bytes:
@@ -84,6 +88,10 @@ def head_of(path: str) -> bytes:
             "out with `exclude` if nothing needs it."
         )
     return head
+
+
+def is_litter(path: Path) -> bool:
+    return path.name in _LITTER or any(os.path.exists(path / each) for each in _MARKED_FOLDERS)
 
 
 def why_left_out(name: str, left_out: Mapping[str, str]) -> str | None:
@@ -230,7 +238,7 @@ class _Walk:
     ) -> str | None:
         if real != entry.path:
             if not f"{real}/".startswith(f"{self._root}/"):
-                return "a link that leads outside"
+                return LEADS_OUTSIDE
             name += real[len(self._root) :]
         if not entry.is_file() and (not entry.is_dir() or real in scope.above):
             return "not a file"

@@ -32,8 +32,11 @@ class Fingerprint:
     inputs: dict[str, str]
     # Digests of what a text input names on this machine; empty where there is nothing.
     files: dict[str, str]
-    # The inputs whose files changed while it ran.
+    # What cannot be known to be the same in another run.
     touched: list[str] = field(default_factory=list)
+    # The states of the files that it used, and digests of the shell's variables that it names.
+    read: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
     outputs: str = ""
     # The folder, below `runs`, of the execution.
     folder: str = ""

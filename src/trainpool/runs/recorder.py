@@ -10,7 +10,7 @@ from trainpool.packaging.credentials import WITHHELD
 from trainpool.results import RunResult
 from trainpool.runs import record, storage
 from trainpool.runs.folder import RunFolder
-from trainpool.runs.request import REQUEST, Request
+from trainpool.runs.request import REQUEST, Request, without
 from trainpool.runtime.system.secrets import forms_of, hidden
 
 # trainpool finds things by these.
@@ -23,7 +23,7 @@ class Recorder:
         self._forms = forms_of(secrets)
         self.folder = RunFolder(self.scrubbed(first.to_dict()))
         with self.folder.warning_once():
-            storage.write(self.folder.path / REQUEST, asdict(request))
+            storage.write(self.folder.path / REQUEST, without(secrets, asdict(request)))
 
     def save(self, result: RunResult) -> None:
         self.folder.save(self.scrubbed(result.to_dict()))

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from trainpool.config.layers import Config, Origin, merged, origins_of, read_aga
 from trainpool.errors import InputError
 from trainpool.packaging.credentials import WITHHELD, without_credentials
 from trainpool.runs import record, storage
+from trainpool.runtime.system.secrets import forms_of
 
 REQUEST = "request.json"
 # A shorter text would be found where it is no secret.
@@ -43,6 +44,17 @@ def request_of(
     )
     shown = without_credentials(dict(parameters or {}))
     return Request(_reference(pipeline), origins, shown, digest or "")
+
+
+def without(secrets: Collection[str], value: Any) -> Any:
+    """For text that holds one among other things, as `--param options={...}` may."""
+    if isinstance(value, dict):
+        return {key: without(secrets, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without(secrets, item) for item in value]
+    for form in forms_of(secrets) if isinstance(value, str) else ():
+        value = value.replace(os.fsdecode(form), WITHHELD)
+    return value
 
 
 def read_request(path: Path) -> Request | None:

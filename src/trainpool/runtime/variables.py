@@ -29,6 +29,10 @@ RECORD_DIR = PRIVATE + "RECORD_DIR"
 RUN_DIR = PRIVATE + "RUN_DIR"
 # Tells a local run from an earlier one that had the same folder.
 RUN_ID = PRIVATE + "RUN_ID"
+# The same for a local run and its retries.
+FIRST_RUN = PRIVATE + "FIRST_RUN"
+# The folder of a script that has no source, on the user's own machine.
+SCRIPT_HOME = PRIVATE + "SCRIPT_HOME"
 # A JSON list of the credentials that a local run was given, which its replicas hide as well.
 SECRETS = PRIVATE + "SECRETS"
 # The folder that stands in for the /gcs mount in a local run.

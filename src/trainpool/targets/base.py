@@ -35,6 +35,10 @@ class Target(abc.ABC):
     is_cloud = False
     # Whether `trainpool run` starts its tasks on this machine. For a cloud, that is a rehearsal.
     executes_here = True
+    # Whether a file beside a task's outputs is lost.
+    keeps_only_outputs = False
+    # What the platform replaces with the id by which its client knows the run.
+    run_placeholder = "{{$.pipeline_job_uuid}}"
     # The keys that make a task a job here, even with one replica.
     job_keys: tuple[str, ...] = ()
     # Where a parameter counts them. With more than 0, a step of its own checks the value.

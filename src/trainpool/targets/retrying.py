@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trainpool.errors import InputError, listing
-from trainpool.ir import archives, mark, values
+from trainpool.ir import archives, first_run, mark, values
 from trainpool.ir.pipeline import Json, Pipeline, Task
 
 
@@ -26,9 +26,12 @@ def is_caching(task: Task) -> bool:
     return bool(task.spec.get("cachingOptions", {}).get("enableCache"))
 
 
-def with_caching_as(before: Pipeline, edited: Pipeline, override: bool | None) -> Pipeline:
+def with_caching_as(
+    run_id: str, before: Pipeline, edited: Pipeline, override: bool | None
+) -> Pipeline:
     """Where the run had caching off, the cache may hold only what some older run made."""
     pipeline = Pipeline(copy.deepcopy(edited.spec), edited.platform, origin=edited.origin)
+    first_run.pin(pipeline, first_run.of(before, run_id))
     earlier = {task.path: is_caching(task) for task in before.tasks}
     for task in pipeline.tasks:
         own = is_caching(task) if override is None else override

@@ -15,9 +15,10 @@ import sys
 from .. import variables
 from ..errors import Problem
 from ..specs.task import HIDDEN, unpack
-from ..step import links
+from ..step import file_use, kept_files, links
 from ..step.placeholders import artifacts_in, local_path
 from ..step.project import Project
+from ..system.logs import warn
 
 
 def _run(scratch: str, refs: str, command: list[str]) -> int:
@@ -35,16 +36,20 @@ def _run(scratch: str, refs: str, command: list[str]) -> int:
     for path, folder in [] if variables.skips_install(os.environ) else project.requirements():
         if subprocess.call([sys.executable, *variables.PIP_INSTALL, path], cwd=folder):
             raise Problem("pip could not install its requirements.")
-    project.watch()
-    import_path = filter(None, [*project.import_path, os.environ.get("PYTHONPATH")])
+    kept = kept_files.KeptFiles(project, kept_files.destination(project, given["outputs"]), 0)
+    site = os.path.join(scratch, "site")
+    watching = project.absent and file_use.install(site, None, [], project.absent)
+    import_path = filter(None, [watching, *project.import_path, os.environ.get("PYTHONPATH")])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(import_path)}
     child = subprocess.Popen(command, env=env, cwd=project.folder)
     signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
     code = child.wait()
     if code == 0:
         links.replace_links(local_path(each["uri"]) for each in artifacts_in(given["outputs"]))
-    if warning := project.lost_files():
-        print(warning)
+    kept.keep()
+    kept_files.gather(given["outputs"], warn)
+    if text := file_use.refusal(site):
+        raise Problem(text)
     return 128 - code if code < 0 else code
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import sys
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import variables
 from ..group.local import run_replicas
@@ -16,7 +17,10 @@ from ..specs.task import Policy, pack, unpack
 from ..specs.topology import Topology, assigned_topology
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
-from ..system import claims, processes
+from ..system import processes
+
+if TYPE_CHECKING:
+    from ..step.checkpoint_dir import Training
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Script:
     # The user's choice, and the place for checkpoints without one.
     checkpoint_dir: str | None = None
     own_checkpoints: str | None = None
+    # The same for a primary that is started again.
+    run: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def encode(self) -> str:
         return pack(asdict(self))
@@ -42,7 +48,7 @@ class Script:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def run_replica(self, topology: Topology, scratch: str) -> Verdict:
-        nproc, workload = self.nprocs[topology.index], _Workload(self)
+        nproc, workload = self.nprocs[topology.index], _Workload(self, scratch)
         return run_replica(
             self.name, self.key, topology, nproc, self.policy, workload, scratch, logs_usage=False
         )
@@ -56,26 +62,37 @@ class Script:
 
 
 class _Workload:
-    def __init__(self, script: Script) -> None:
-        self._script = script
-        self._witness: str | None = None
+    def __init__(self, script: Script, scratch: str) -> None:
+        self._script, self._scratch = script, scratch
+        self._used = os.path.join(scratch, "used")
+        self._training: Training | None = None
 
     def prepare(self) -> Environment:
-        return Environment(sys.executable, dict(os.environ))
+        if not self._script.checkpoint_dir:
+            return Environment(sys.executable, dict(os.environ))
+        from ..step import checkpoint_dir, file_use  # Late, since most launches need neither.
+
+        own = [self._scratch, checkpoint_dir.mounted(self._script.checkpoint_dir)]
+        site = file_use.install(os.path.join(self._scratch, "site"), self._used, own, {})
+        return Environment(sys.executable, dict(os.environ), [site])
 
     def checkpoints(self) -> Checkpoints | None:
         script = self._script
         if script.checkpoint_dir:
-            from ..step import checkpoint_dir  # Late, since most launches need none.
+            from ..step.checkpoint_dir import Key, Training, mounted
 
-            chosen = os.path.abspath(os.path.expanduser(script.checkpoint_dir))
-            claimed = checkpoint_dir.claim(os.path.join(chosen, script.name, script.key))
-            self._witness = claimed.witness
-            return claimed
+            home = os.path.join(mounted(script.checkpoint_dir), script.name)
+            key = Key(script.key, script.key, {"its arguments": script.key})
+            values = {f"argument {n}": word for n, word in enumerate(script.arguments) if n}
+            self._training = Training(home, key, values, script.run, script.run)
+            return self._training.checkpoints
         if script.own_checkpoints:
             os.makedirs(script.own_checkpoints, exist_ok=True)
             return Checkpoints(script.own_checkpoints)
         return None
+
+    def refusal(self) -> str:
+        return ""
 
     def command(self, rank: int, folder: str) -> list[str]:
         return [*[sys.executable, "-u"] * self._script.is_python, *self._script.arguments]
@@ -85,10 +102,16 @@ class _Workload:
 
     def publish(self) -> None:
         """A script's results are whatever it wrote."""
+        if self._training:
+            self._training.finish()
 
     def clean_up(self) -> None:
-        if self._witness:
-            claims.release(self._witness)
+        if self._training:
+            from ..step.sameness import Used
+
+            with contextlib.suppress(OSError):
+                self._training.note(Used.from_logs([self._used]))
+            self._training.release()
 
 
 def main() -> None:

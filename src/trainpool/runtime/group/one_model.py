@@ -19,7 +19,7 @@ _LIGHTNING = (
 _REMEDIES = {
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
-    "transformers.trainer": "Leave the Trainer's local_rank unset, and on CPUs give it use_cpu=True",
+    "transformers.trainer": "Leave the Trainer's local_rank unset, and on CPUs pass use_cpu=True",
     "accelerate.accelerator": "Train the model that accelerator.prepare() returns",
     "torch": "Call torch.distributed.init_process_group(), wrap the model in "
     "DistributedDataParallel, and call the wrapper",

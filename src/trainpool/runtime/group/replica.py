@@ -141,6 +141,7 @@ class Replica:
         if self._leaving and now >= self._leave_by:
             self._go()
         if self._attempt and self._agent_process:
+            self._heed_refusal()
             self._report(self._attempt.tick(self._agent_process.pid))
             if policy.hang_timeout_s and self._attempt.progressed():
                 self._tell("progress")
@@ -148,6 +149,10 @@ class Replica:
                 self._tell("states", states=states)
             if waits := self._attempt.new_waits():
                 self._tell("waits", waits=waits)
+
+    def _heed_refusal(self) -> None:
+        if not self._leaving and (text := self._spec.workload.refusal()):
+            self._leave(1, self._blame(text), STOP_S, fatal=True)
 
     def _report(self, failures: Iterable[Failure]) -> None:
         for failure in failures:
@@ -340,6 +345,8 @@ class Replica:
             self._attempt.on_started(message["pids"])
 
     def _on_exited(self, _channel: Channel, message: Message) -> None:
+        if self._attempt:
+            self._heed_refusal()
         if self._attempt:
             self._report(self._attempt.on_exited(message["local_rank"], message["code"]))
 

@@ -31,7 +31,7 @@ class Exchanges:
         self._torch = sys.modules["torch"]
         self._report, self._count = report, count
         self._state, self._in_group, self._has_backward = "", False, False
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._originals: list[tuple[Any, str, Any, Any]] = []
         # The collectives that are accounted for; the numbers moved in this step; and how many
         # would be no log.
         self._known, self._moved, self._enough = 0, 0.0, float("inf")
@@ -57,7 +57,10 @@ class Exchanges:
         framework = next((name for name in _FRAMEWORKS if name in sys.modules), "torch")
         self._report(f"{state} {framework}")
         while state == "together" and self._originals:
-            setattr(*self._originals.pop())
+            owner, name, ours, original = self._originals.pop()
+            # A library may have wrapped it since.
+            if vars(owner)[name] is ours:
+                setattr(owner, name, original)
 
     def _watch(self, owner: Any, name: str, watcher: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -69,7 +72,7 @@ class Exchanges:
             return watcher(functools.partial(original, *args, **options))
 
         if self._state != "together":
-            self._originals.append((owner, name, vars(owner)[name]))
+            self._originals.append((owner, name, watched, vars(owner)[name]))
             setattr(owner, name, watched)
 
     def _on_backward(self, call: Any) -> Any:

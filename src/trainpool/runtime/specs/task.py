@@ -18,6 +18,8 @@ HIDDEN = "trainpool-"
 LOOP_ITEM = HIDDEN + "loop-"
 PROJECT = HIDDEN + "project"
 WORKERS = HIDDEN + "workers"
+# The same for a platform's run, its retries and its fallbacks.
+RUN = HIDDEN + "run"
 MOST_WORKERS = 99_999
 # As much as a compiled pipeline may hold. Compressed text could grow to a thousand times that.
 _MOST_UNPACKED = 64 << 20

@@ -35,6 +35,9 @@ class Workload(Protocol):
     def command(self, rank: int, folder: str) -> list[str]:
         """For each rank of each attempt. `folder` is the attempt's own, on this replica."""
 
+    def refusal(self) -> str:
+        """On each replica, while its ranks run: why no attempt can be right, or nothing."""
+
     def after_attempt(self, has_succeeded: bool) -> None:
         """On each replica, once its ranks have ended and before the primary hears of that."""
 

@@ -36,8 +36,8 @@ class TransferredStep(Step):
         for link in links.links_in(self._artifact_paths()) if has_succeeded else ():
             links.refuse_dead(link)
 
-    def _settle_links(self) -> None:
-        """A transfer follows them."""
+    def _settle_outputs(self) -> None:
+        """A transfer follows links, and its receiver gathers the kept files."""
 
     def publish(self) -> None:
         for path, written in self._executor_outputs(self._to_publish.values()):

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import variables
 from ..specs.task import HIDDEN, LOOP_ITEM
@@ -19,38 +19,59 @@ from .project import Project
 _MOST_BYTES, _MOST_FILES = 20 << 30, 50_000
 
 
-class Key:
-    """`name` must stay the same in every release, or an upgrade orphans users' checkpoints.
+class Key(NamedTuple):
+    name: str
+    # The first release knew an input by its URI, unless a local run had made it.
+    first_name: str
+    # To tell users what differs from another folder's.
+    parts: dict[str, Any]
+
+
+def given_values(inputs: Any) -> dict[str, Any]:
+    return {k: v for k, v in inputs.get("parameterValues", {}).items() if _is_users(k)}
+
+
+def key_of(path: str, command: list[str], project: Project, inputs: Any) -> Key:
+    """Its name must stay the same in every release, or an upgrade orphans users' checkpoints.
 
     So a bundled component names the user's code in place of its command, which is ours. And its
     inputs count only where they differ from their defaults, since a release may add some.
     """
+    code, defaults = project.settings.get("code", command), project.settings.get("defaults", {})
+    uncounted = project.settings.get("uncounted", ())
+    values = {k: v for k, v in given_values(inputs).items() if k not in uncounted}
+    own = {k: v for k, v in values.items() if k not in defaults or v != defaults[k]}
 
-    def __init__(self, path: str, command: list[str], project: Project, inputs: Any) -> None:
-        code, defaults = project.settings.get("code", command), project.settings.get("defaults", {})
-        given, uncounted = inputs.get("parameterValues", {}), project.settings.get("uncounted", ())
-        values = {k: v for k, v in given.items() if _is_users(k) and k not in uncounted}
-        own = {k: v for k, v in values.items() if k not in defaults or v != defaults[k]}
-
-        def artifacts(identify: Callable[[Any], list[Any]]) -> dict[str, Any]:
-            return {
-                name: [[a.get("metadata", {}), *identify(a)] for a in listed.get("artifacts", [])]
-                for name, listed in inputs.get("artifacts", {}).items()
-                if _is_users(name)
-            }
-
-        contents = {a["uri"]: _by_content(a) for a in _listed(inputs)}
-        now = artifacts(lambda a: contents[a["uri"]])
-        before = artifacts(lambda a: contents[a["uri"]] if _is_remade(a) else _by_place(a["uri"]))
-        self.name = _digest([path, code, own, now, *project.fingerprints])
-        # The first release knew an input by its URI, unless a local run had made it.
-        self.first_name = _digest([path, code, own, before, *project.fingerprints])
-        # To tell users what differs from another folder's. Text may be secret.
-        self.parts = {
-            "the code": _digest([code, *project.fingerprints]),
-            **{name: _digest(found) for name, found in now.items()},
-            **{k: v if isinstance(v, (int, float)) else _digest(v) for k, v in values.items()},
+    def artifacts(identify: Callable[[Any], list[Any]]) -> dict[str, Any]:
+        return {
+            name: [[a.get("metadata", {}), *identify(a)] for a in listed.get("artifacts", [])]
+            for name, listed in inputs.get("artifacts", {}).items()
+            if _is_users(name)
         }
+
+    contents = {a["uri"]: _by_content(a) for a in _listed(inputs)}
+    now = artifacts(lambda a: contents[a["uri"]])
+    before = artifacts(lambda a: contents[a["uri"]] if _is_remade(a) else _by_place(a["uri"]))
+    parts = {
+        "the code": _digest([code, *project.fingerprints]),
+        **{name: _digest(found) for name, found in now.items()},
+        # Text may be secret.
+        **{k: v if isinstance(v, (int, float)) else _digest(v) for k, v in values.items()},
+    }
+    name, first = (
+        _digest([path, code, own, each, *project.fingerprints]) for each in (now, before)
+    )
+    return Key(name, first, parts)
+
+
+def unseen_uris(inputs: Any) -> dict[str, list[str]]:
+    """Those of the input artifacts whose contents are not here, and so not in the key."""
+    named = inputs.get("artifacts", {}).items()
+    return {
+        name: [a["uri"] for a in listed.get("artifacts", []) if not _files(artifact_path(a))]
+        for name, listed in named
+        if _is_users(name)
+    }
 
 
 def _digest(value: Any) -> str:

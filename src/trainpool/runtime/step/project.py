@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .. import variables
 from ..errors import Problem
 from ..system import bootstrap
 
@@ -17,7 +18,8 @@ COMPONENT, SOURCE, PROJECT, SCRIPT, MODULES = "component", "source", "project", 
 UNPACKED = "unpacked"
 # In the component's archive.
 SETTINGS, REQUIREMENTS = "component.json", "requirements"
-_BY_PRODUCT = re.compile(r"(^|/)(__pycache__|[^/]*\.egg-info)/")
+# In a source's archive, unless nothing was left out.
+ABOUT = ".trainpool-source.json"
 _NO_SUCH_FILE = re.compile(r"No such file or directory: '([^']+)'")
 
 
@@ -73,7 +75,16 @@ class Project:
         self.folder = os.path.join(root, own[0].import_path[0]) if own else None
         self._sources = {each.role: os.path.join(root, each.folder) for each in own}
         self._component = os.path.join(root, COMPONENT)
-        self._before: Mapping[str, object] | None = None
+        about = {folder: _take_about(folder) for folder in self._sources.values()}
+        self.absent = {at: each["absent"] for at, each in about.items() if "absent" in each}
+        # Each copy, and what tells the names that `exclude` matches there.
+        self.sources = [(at, _matcher(each.get("exclude", []))) for at, each in about.items()]
+        if (
+            self.folder
+            and own[0].role == SCRIPT
+            and (home := os.environ.get(variables.SCRIPT_HOME))
+        ):
+            self.absent[self.folder] = home
         self.settings: dict[str, Any] = {}
         if os.path.exists(path := os.path.join(self._component, SETTINGS)):
             with open(path) as file:
@@ -88,30 +99,19 @@ class Project:
             if os.path.exists(path)
         ]
 
-    def watch(self) -> None:
-        """From now on, files that appear in the sources are the ranks'."""
-        self._before = self._files()
 
-    def lost_files(self) -> str:
-        """A warning that names what the ranks wrote into the sources, or nothing."""
-        before = self._before or self._files()
-        names = sorted(name for name, state in self._files().items() if before.get(name) != state)
-        more = f" and {len(names) - 8:,} more" if names[8:] else ""
-        return (
-            f"warning: these files were written into the task's temporary copy of its source, and "
-            f"are thrown away: {', '.join(names[:8])}{more}. To keep them, write them to an output "
-            "(for a script, {model}) or to $TRAINPOOL_CHECKPOINT_DIR."
-        ) * bool(names)
+def _take_about(folder: str) -> Any:
+    if not os.path.exists(path := os.path.join(folder, ABOUT)):
+        return {}
+    with open(path) as file:
+        os.remove(path)
+        return json.load(file)
 
-    def _files(self) -> dict[str, object]:
-        found: dict[str, object] = {}
-        for source in self._sources.values():
-            for path in (f"{at}/{name}" for at, _, names in os.walk(source) for name in names):
-                name = path[len(source) + 1 :]
-                if not _BY_PRODUCT.search(name) and os.path.isfile(path):
-                    state = os.stat(path)
-                    found[name] = [found.get(name), state.st_size, state.st_mtime_ns]
-        return found
+
+def _matcher(patterns: list[Any]) -> Callable[[str], bool]:
+    """As in git, the last pattern that matches decides."""
+    compiled = [(re.compile(text), excludes) for text, excludes in reversed(patterns)]
+    return lambda name: next((excludes for each, excludes in compiled if each.search(name)), False)
 
 
 def in_source(path: str) -> str:

@@ -15,18 +15,21 @@ from typing import Any
 
 from .. import variables
 from ..errors import Problem
-from ..specs.task import HIDDEN, PROJECT, TaskSpec
+from ..specs.task import HIDDEN, PROJECT, RUN, TaskSpec
+from ..specs.topology import find_topology
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
-from ..system import claims, secrets
-from ..system.logs import say, write
-from . import checkpoint_dir, install, links
-from .placeholders import Resolver, artifacts_in, local_path
+from ..system import secrets
+from ..system.logs import say, warn, write
+from . import checkpoint_dir, checkpoint_key, file_use, install, kept_files, links, sameness
+from .placeholders import Resolver, artifact_path, artifacts_in, local_path
 from .project import Project, not_travelled
 
 # KFP's launcher logs a task's outputs, but not those that the task writes to files of their own.
 OUTPUT_FILE = "[trainpool] output "
 _LONGEST_LOGGED = 1 << 14
+# Beside the outputs of a local run's task, with the replica's number: the files that it used.
+USED = ".trainpool-used-"
 
 
 def parse_executor_input(text: str, spec: TaskSpec) -> dict[str, Any]:
@@ -60,7 +63,9 @@ class Step:
             self.executor_input["outputs"].get("parameters", {}).pop(name, None)
         self._to_publish: dict[str, str] = {}
         self._temporary: set[str] = set()
-        self._witness: str | None = None
+        self._training: checkpoint_dir.Training | None = None
+        self._kept: kept_files.KeptFiles | None = None
+        self._site, self._used = os.path.join(scratch, "site"), os.path.join(scratch, "used")
 
     @property
     def job_id(self) -> str:
@@ -88,14 +93,55 @@ class Step:
         environment = install.install(prelude, environment)
         for path, folder in project.requirements():
             install.install_file(path, folder, environment)
-        project.watch()
-        return replace(environment, import_path=project.import_path, folder=project.folder)
+        import_path = [*self._watch(project), *project.import_path]
+        return replace(environment, import_path=import_path, folder=project.folder)
+
+    def _watch(self, project: Project) -> list[str]:
+        outputs, index = self.executor_input["outputs"], find_topology(self._spec).index
+        self._kept = kept_files.KeptFiles(project, kept_files.destination(project, outputs), index)
+        folder = os.path.dirname(local_path(outputs["outputFile"]))
+        own = [self._scratch, folder, *map(os.path.dirname, self._artifact_paths())]
+        own += map(artifact_path, artifacts_in(self.executor_input.get("inputs", {})))
+        if self._spec.checkpoint_dir:
+            own.append(checkpoint_dir.mounted(self._spec.checkpoint_dir))
+        if run_dir := os.environ.get(variables.RUN_DIR):
+            own.append(run_dir)
+            self._used = os.path.join(folder, f"{USED}{index}")
+        is_logged = run_dir or self._spec.checkpoint_dir
+        if not (is_logged or project.absent):
+            return []
+        return [
+            file_use.install(self._site, self._used if is_logged else None, own, project.absent)
+        ]
 
     def checkpoints(self) -> Checkpoints | None:
-        assert self._project
-        chosen = checkpoint_dir.choose(self._spec, self._command, self._project, self._full_input)
-        self._witness = chosen.witness if chosen else None
-        return chosen
+        try:
+            if self._spec.checkpoint_dir:
+                self._training = self._open_training(self._spec.checkpoint_dir)
+                return self._training.checkpoints
+            if self._spec.shared_outputs:
+                return checkpoint_dir.beside_outputs(self.executor_input)
+        except OSError as error:
+            raise Problem(f"cannot prepare the checkpoint folder: {error}") from None
+        return None
+
+    def _open_training(self, folder: str) -> checkpoint_dir.Training:
+        spec, project, inputs = self._spec, self._project, self._full_input.get("inputs", {})
+        assert project
+        key = checkpoint_key.key_of(spec.path, self._command, project, inputs)
+        values = checkpoint_key.given_values(inputs) | checkpoint_key.unseen_uris(inputs)
+        values["args"] = project.settings.get("args", [])
+        # On Kubeflow, two runs' executor inputs may be equal.
+        pod = os.environ.get(variables.TOKEN) or os.environ.get("KFP_POD_NAME")
+        execution = sameness.digest([self.job_id, pod])
+        run = os.environ.get(variables.FIRST_RUN) or self._hidden.get(RUN) or execution
+        home = os.path.join(checkpoint_dir.mounted(folder), spec.task)
+        if project.settings.get("compares_data"):
+            values = {}
+        return checkpoint_dir.Training(home, key, values, run, execution)
+
+    def refusal(self) -> str:
+        return file_use.refusal(self._site)
 
     def command(self, rank: int, folder: str) -> list[str]:
         view = copy.deepcopy(self.executor_input)
@@ -122,6 +168,8 @@ class Step:
         return command
 
     def after_attempt(self, has_succeeded: bool) -> None:
+        if self._kept:
+            self._kept.keep()
         # Other replicas may still be writing what any other link leads to.
         if has_succeeded:
             links.replace_links(self._artifact_paths(), into=self._scratch)
@@ -129,11 +177,12 @@ class Step:
     def _artifact_paths(self) -> list[str]:
         return [local_path(each["uri"]) for each in artifacts_in(self.executor_input["outputs"])]
 
-    def _settle_links(self) -> None:
+    def _settle_outputs(self) -> None:
         links.replace_links(self._artifact_paths())
+        kept_files.gather(self.executor_input["outputs"], warn)
 
     def publish(self) -> None:
-        self._settle_links()
+        self._settle_outputs()
         # The executor output goes last, as it is what marks the outputs as present.
         for real, staged in reversed(self._to_publish.items()):
             if os.path.exists(staged):
@@ -142,14 +191,22 @@ class Step:
         if self._to_publish and "KFP_POD_NAME" in os.environ:
             for name, parameter in self.executor_input["outputs"].get("parameters", {}).items():
                 _log_output(name, local_path(parameter["outputFile"]))
+        if self._training:
+            self._training.finish()
 
     def clean_up(self) -> None:
         for path in list(self._temporary):
             _remove(path)
-        if self._witness:
-            claims.release(self._witness)
-        if self._project and (warning := self._project.lost_files()):
-            say(warning)
+        if self._training:
+            with contextlib.suppress(OSError):
+                if self._project and not self._project.settings.get("compares_data"):
+                    self._training.note(sameness.Used.from_logs([self._used]))
+            self._training.release()
+        try:
+            if self._kept:
+                self._kept.keep()
+        except OSError as error:
+            warn(f"the files in its copy of the source cannot be kept: {error}")
 
     def explained(self, verdict: Verdict) -> Verdict:
         """A local run can see the source itself, and gives a better answer."""

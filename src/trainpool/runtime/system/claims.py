@@ -20,13 +20,13 @@ from .. import variables
 from .logs import say
 from .processes import in_thread
 
-_CLAIM = ".trainpool-witness-"
+LOCK, _CLAIM = ".trainpool-lock", ".trainpool-witness-"
 
 
 def claim(folder: str) -> str | None:
     """Returns the claim's path, or None while another process holds the folder."""
     # Left open, so that the lock lasts exactly as long as this process.
-    lock = os.open(os.path.join(folder, ".trainpool-lock"), os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(os.path.join(folder, LOCK), os.O_RDWR | os.O_CREAT, 0o666)
     with contextlib.suppress(OSError):
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -134,12 +134,19 @@ def hash_of(file: IO[bytes], algorithm: str = "sha256") -> str:
     return digest.hexdigest()
 
 
+def link_or_copy(source: str, path: str) -> None:
+    try:
+        os.link(source, path)
+    except OSError:
+        shutil.copy2(source, path)
+
+
 def is_under(path: str, folders: Iterable[str]) -> bool:
     return any(f"{os.path.normpath(path)}/".startswith(f"{f.rstrip('/')}/") for f in folders)
 
 
 def merge(
-    parts: Sequence[str], into: str, warn: Callable[[str], None], keep_both: bool = False
+    parts: Sequence[str], into: str, warn: Callable[[str], None], keep_both: bool = True
 ) -> None:
     """Move each replica's files into one folder. Where two differ, the earlier replica's wins."""
     taken: set[str] = set()

@@ -55,7 +55,7 @@ def retry(
         edited = before, record.parameters
     _warn(changed)
     before = before or edited[0]
-    after = retrying.with_caching_as(before, edited[0], kfp.settings.enable_caching)
+    after = retrying.with_caching_as(run_id, before, edited[0], kfp.settings.enable_caching)
     _warn(retrying.not_reused(succeeded, after, (record.parameters, dict(edited[1])), _code_of))
     _warn(retrying.not_resumed(unfinished, after))
     _warn(_of_the_workspace(unfinished))

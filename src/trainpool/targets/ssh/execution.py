@@ -106,6 +106,7 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
             variables.SKIP_INSTALL: "1",
             variables.RUN_DIR: folder,
             variables.SECRETS: execution.command.env[variables.SECRETS],
+            variables.FIRST_RUN: execution.command.env[variables.FIRST_RUN],
             variables.LIBRARY: f"{folder}/library",
         },
         max_restarts=spec.policy.max_restarts,

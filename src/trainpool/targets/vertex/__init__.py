@@ -31,6 +31,7 @@ class Vertex(Target):
         "permissions, and that images, networks, secrets and reservations exist",
     )
     is_cloud = True
+    run_placeholder = "{{$.pipeline_job_name}}"
     job_keys = ("service_account", "base_output_directory", "vertex")
     # Google's own tools never send a pool with no replica.
     least_workers = 1

@@ -36,7 +36,8 @@ def successor(
     for field, _ in fields.ListFields():
         if field.name not in _OF_THE_REQUEST:
             fields.ClearField(field.name)
-    pipeline = retrying.with_caching_as(before, wanted, settings.enable_caching)
+    run_id = old.name.rpartition("/")[2]
+    pipeline = retrying.with_caching_as(run_id, before, wanted, settings.enable_caching)
     root = submitting.root_of(vertex, pipeline, old.runtime_config.gcs_output_directory)
     if parameters is not None:
         described = submitting.job_for(vertex, pipeline, parameters, root, None)

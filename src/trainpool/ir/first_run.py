@@ -1,0 +1,37 @@
+"""The hidden input that is the same for a run, its retries and its fallbacks, and for no other.
+
+As part of the cache key, it makes a task run in each new run, and only once.
+"""
+
+from collections.abc import Iterator
+
+from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.runtime.specs.task import RUN
+
+
+def add(task: Task, placeholder: str) -> None:
+    """The cache is off until `pin`, as a platform may take its key from the placeholder."""
+    task.define("input", "parameters", RUN, {"parameterType": "STRING", "isOptional": True})
+    task.bind("parameters", RUN, {"runtimeValue": {"constant": placeholder}})
+    task.spec["cachingOptions"] = {}
+
+
+def has(task: Task) -> bool:
+    return RUN in task.spec.get("inputs", {}).get("parameters", {})
+
+
+def pin(pipeline: Pipeline, run: str) -> None:
+    for task, value in _values(pipeline):
+        value["constant"] = run
+        task.spec["cachingOptions"] = {"enableCache": True}
+
+
+def of(pipeline: Pipeline, run_id: str) -> str:
+    """A run that a schedule or the UI has started is known by its own id."""
+    pinned = (value["constant"] for _, value in _values(pipeline))
+    return next((str(each) for each in pinned if "{{" not in each), run_id)
+
+
+def _values(pipeline: Pipeline) -> Iterator[tuple[Task, Json]]:
+    for task in filter(has, pipeline.tasks):
+        yield task, task.spec["inputs"]["parameters"][RUN]["runtimeValue"]

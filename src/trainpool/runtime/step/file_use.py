@@ -1,0 +1,268 @@
+"""See, from inside a task's Pythons, which files its code looks for, reads and writes.
+
+`install` makes a `sitecustomize` of this file, so it imports nothing of trainpool's, and at the
+start nothing that Python has not loaded already.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import stat
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# How a file is known: by its being there, its bytes, its size and time, or a folder's names.
+THERE, BYTES, TIME, NAMES = "there", "bytes", "time", "names"
+WRITTEN, UNKNOWN = "written", "unknown"
+REFUSAL = "refusal"
+# For each process. Past the first two, files are known by their sizes and times.
+_HASHED_BYTES, _HASHED_FILES, _MOST_FILES = 16 << 20, 1000, 20_000
+_SYSTEM = (
+    *("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/bin/", "/lib/", "/lib64/"),
+    *("/usr/bin/", "/usr/lib", "/usr/share/", "/usr/local/cuda"),
+)
+_CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.truncate": 0, "os.rename": 1, "os.link": 1}
+_EVENTS = {
+    *(*_CHANGES, "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen", "os.exec"),
+    *("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
+}
+
+
+def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]) -> str:
+    """Returns what to put on the Pythons' path.
+
+    `log` gets a line for each file outside the folders `own`. `absent` has, for each copy of a
+    source, the remedies for the files that were left out, or the folder that has them all.
+    """
+    os.makedirs(folder)
+    with open(__file__) as source, open(os.path.join(folder, "sitecustomize.py"), "w") as file:
+        file.write(f"{source.read()}\n_start({log!a}, {[*own, folder]!a}, {absent!a})\n")
+    return folder
+
+
+def refusal(folder: str) -> str:
+    """Why a Python has stopped itself, or nothing."""
+    if not os.path.exists(f"{folder}/{REFUSAL}"):
+        return ""
+    with open(f"{folder}/{REFUSAL}", errors="replace") as file:
+        return file.read()
+
+
+def state_of(path: str, kind: str) -> str:
+    """Empty where nothing is there."""
+    try:
+        found = os.stat(path)
+        if kind == THERE:
+            return THERE
+        if kind == TIME or (kind == BYTES and found.st_size > _HASHED_BYTES):
+            return f"{TIME} {found.st_size} {found.st_mtime_ns}"
+        import hashlib
+
+        if kind == NAMES:
+            names = sorted(n for n in os.listdir(path) if n[0] != "." and n != "__pycache__")
+            return f"{NAMES} {hashlib.sha256(ascii(names).encode()).hexdigest()[:32]}"
+        with open(path, "rb") as file:
+            return f"{BYTES} {hashlib.sha256(file.read()).hexdigest()[:32]}"
+    except OSError:
+        return ""
+
+
+class _Watched:
+    """`os.stat`, which has no audit event. As a function, pathlib would bind it as a method."""
+
+    def __init__(self, original: Any, watcher: _Watcher) -> None:
+        self.__wrapped__, self._watcher = original, watcher
+        self.__name__, self.__module__ = original.__name__, "os"
+
+    def __call__(self, path: Any, *args: Any, **options: Any) -> Any:
+        caller, is_other = sys._getframe().f_back, False
+        # To ask for a folder, or for the place of a copy, is to ask for no file to read.
+        for frame in filter(None, (caller, caller and caller.f_back)):
+            code = frame.f_code
+            is_other |= code.co_name == "isdir" or code.co_filename.endswith("/shutil.py")
+        if options.get("dir_fd") is None and not is_other:
+            self._watcher.on(self._watcher.looked_for, path)
+        return self.__wrapped__(path, *args, **options)
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
+
+
+class _Watcher:
+    def __init__(self, log: str | None, own: list[str], absent: dict[str, Any]) -> None:
+        self._log, self._absent = log, absent
+        self._folder = os.path.dirname(__file__)
+        caches = os.path.expanduser("~/.")
+        self._skipped = (
+            *_SYSTEM,
+            *(f"{at}/" for each in own for at in (each, os.path.realpath(each))),
+            *(f"{at}/{name}/" for at in (sys.prefix, sys.base_prefix) for name in ("lib", "bin")),
+            *([] if os.getcwd().startswith(caches) else [caches]),
+        )
+        self._seen: set[tuple[str, str]] = set()
+        self._busy: set[int] = set()
+        # A left-out file that the code has made itself is no longer the project's.
+        self._replaced: set[str] = set()
+        self._hashed = 0
+
+    def audit(self, event: str, args: Any) -> None:
+        if event == "open":
+            is_new = args[2] & (os.O_CREAT | os.O_WRONLY)
+            self.on(self._written if is_new else self._read, args[0])
+        elif event in _EVENTS:
+            self._on_other(event, args)
+
+    def _on_other(self, event: str, args: Any) -> None:
+        if event in _CHANGES:
+            self.on(self._made if event == "os.mkdir" else self._written, args[_CHANGES[event]])
+        elif event in ("os.listdir", "os.scandir"):
+            self.on(self._listed, args[0] or ".")
+        elif event == "glob.glob":
+            self.on(self._matched, args[0])
+        elif event == "pathlib.Path.glob" or event == "pathlib.Path.rglob":
+            self.on(self._matched, f"{args[0]}/{'**/' if 'rglob' in event else ''}{args[1]}")
+        elif event == "sqlite3.connect":
+            self.on(self._read, args[0])
+        else:
+            # What another program reads cannot be seen, but it is given the names.
+            for word in args[1] if isinstance(args[1], (list, tuple)) else ():
+                self.on(self._given, word)
+
+    def find_spec(self, name: str, path: Any = None, _target: Any = None) -> None:
+        """It is asked last, and so only for a module that is missing."""
+        for folder in sys.path if path is None else path:
+            for ending in (".py", "/__init__.py"):
+                self.on(self._refuse, f"{folder or '.'}/{name.rpartition('.')[2]}{ending}")
+
+    def on(self, handler: Any, path: Any) -> None:
+        thread = _thread.get_ident()
+        if thread in self._busy or isinstance(path, int):
+            return
+        self._busy.add(thread)
+        try:
+            handler(os.path.abspath(os.fsdecode(path)))
+        except (OSError, TypeError, ValueError):
+            return  # The call itself will say what is wrong with it.
+        finally:
+            self._busy.discard(thread)
+
+    def looked_for(self, path: str) -> None:
+        self._refuse(path)
+        if self._is_new(path, THERE) and not os.path.isdir(path):
+            self._note(path, state_of(path, THERE))
+
+    def _read(self, path: str) -> None:
+        if path.endswith(".pyc") and "/__pycache__/" in path:
+            folder, _, name = path.rpartition("/__pycache__/")
+            path = f"{folder}/{name.partition('.')[0]}.py"
+        self._refuse(path)
+        inside = path.partition("-packages/")[2]
+        if self._log and inside.endswith(".py") and "/" not in inside.removesuffix("/__init__.py"):
+            # One file stands for an installed package.
+            return self._note(path, state_of(path, TIME))
+        if self._is_new(path, BYTES):
+            found = os.stat(path) if os.path.exists(path) else None
+            if found and not stat.S_ISREG(found.st_mode):
+                return
+            self._hashed += max(found.st_size, _HASHED_BYTES // _HASHED_FILES) if found else 0
+            self._note(path, state_of(path, BYTES if self._hashed <= _HASHED_BYTES else TIME))
+
+    def _given(self, path: str) -> None:
+        if os.path.isfile(path):
+            self._read(path)
+
+    def _listed(self, path: str) -> None:
+        # Python lists these to import, which is seen by the file.
+        is_import = "importlib" in sys._getframe(4).f_code.co_filename
+        if not is_import and self._is_new(path, NAMES):
+            self._note(path, state_of(path, NAMES))
+
+    def _made(self, path: str) -> None:
+        if not os.path.exists(path):
+            self._written(path)
+
+    def _written(self, path: str) -> None:
+        if self._remedy(path):
+            self._replaced.add(path)
+        if "/__pycache__" not in path and self._is_new(path, WRITTEN):
+            self._note(path, WRITTEN)
+
+    def _is_new(self, path: str, kind: str) -> bool:
+        if not self._log or len(self._seen) > _MOST_FILES or (path, kind) in self._seen:
+            return False
+        if f"{path}/".startswith(self._skipped) or "-packages" in path or "/torchinductor_" in path:
+            return False
+        self._seen.add((path, kind))
+        if len(self._seen) > _MOST_FILES:
+            self._note(path, UNKNOWN)
+        return True
+
+    def _note(self, path: str, state: str) -> None:
+        with open(str(self._log), "ab", 0) as file:
+            file.write(os.fsencode(f"{state}:{path}\0"))
+
+    def _matched(self, pattern: str) -> None:
+        """To list all of a folder, or to search the whole project, asks for no certain file."""
+        from fnmatch import fnmatchcase
+
+        for root, names in self._absent.items():
+            wanted = pattern.removeprefix(f"{root}/")
+            if wanted == pattern or wanted.endswith("*") or wanted.startswith("**"):
+                continue
+            for name in names if isinstance(names, dict) else ():
+                is_deep_enough = "**" in wanted or name.count("/") == wanted.count("/")
+                if is_deep_enough and fnmatchcase(name, wanted.replace("**/", "*")):
+                    self._refuse(f"{root}/{name}")
+
+    def _refuse(self, path: str) -> None:
+        if (text := self._remedy(path)) and path not in self._replaced and not os.path.exists(path):
+            with open(f"{self._folder}/{REFUSAL}.{os.getpid()}", "w", errors="replace") as file:
+                file.write(text)
+            os.replace(file.name, f"{self._folder}/{REFUSAL}")
+            # An exception could be caught, and the code would go on without the file.
+            os._exit(1)
+
+    def _remedy(self, path: str) -> str:
+        for root, names in self._absent.items():
+            name = path.removeprefix(f"{root}/")
+            if name != path and (remedy := _remedy(name, names)):
+                is_plain = all(letter.isalnum() or letter in "./_-" for letter in name)
+                remedy = remedy.replace("{}", name if is_plain else repr(name))
+                return f"its code looks for {name} of the project, which was not copied: {remedy}"
+        return ""
+
+
+def _remedy(name: str, names: Any) -> str:
+    if isinstance(names, str):
+        is_there = os.path.isfile(f"{names}/{name}") and name[0] != "."
+        return "only the script was. Pass its folder as `source` too." if is_there else ""
+    # A folder stands for its files where they were too many to list.
+    around = (name[: at + 1] for at, letter in enumerate(name) if letter == "/")
+    folders = around if "." in os.path.basename(name) else ()
+    return str(next((names[each] for each in (name, *folders) if each in names), ""))
+
+
+def _start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
+    watcher = _Watcher(log, own, absent)
+    for name in ("stat", "access"):
+        original = getattr(os, name)
+        setattr(os, name, _Watched(original, watcher))
+        for each in ("dir_fd", "effective_ids", "fd", "follow_symlinks"):
+            if original in (functions := getattr(os, f"supports_{each}")):
+                functions.add(getattr(os, name))
+    sys.addaudithook(watcher.audit)
+    if absent:
+        sys.meta_path.append(watcher)
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)

@@ -1,0 +1,71 @@
+"""A platform's cache must not take a URI for the data behind it."""
+
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+import trainpool
+from tests.rigs.kubeflow_api import Pipelines
+from tests.samples.pipelines import IMAGE, config
+from trainpool.components import finetune, script_component
+from trainpool.ir import first_run, loading
+from trainpool.ir.pipeline import Pipeline
+from trainpool.targets.retrying import is_caching, with_caching_as
+
+
+@dsl.component(base_image=IMAGE)
+def make(rows: dsl.Output[dsl.Dataset], place: str = "gs://b/latest") -> str:
+    return place
+
+
+def pipeline():
+    Path("a.py").touch()
+
+    def script(name, *args):
+        return script_component("a.py", name=name, args=args, parameters={"text": "adam"})
+
+    @dsl.pipeline
+    def nightly(text: str = "sgd"):
+        made = make()
+        finetune(data="gs://b/latest.jsonl")
+        script("in-args", "--data=gs://b/latest")()
+        script("from-a-task")(text=made.outputs["Output"])
+        script("imported")(dataset=dsl.importer("gs://b/latest", dsl.Dataset).output)
+        script("parameter")(text=text)
+        script("made")(dataset=made.outputs["rows"])
+
+    return nightly
+
+
+NAMING = {"finetune", "in-args", "from-a-task", "imported"}
+
+
+def uncached(found):
+    own = (task for task in found.tasks if task.container and "trainpool" not in task.name)
+    return {task.name for task in own if not is_caching(task)}
+
+
+@pytest.mark.parametrize("selected", ["finetune", "made"])
+def test_a_compiled_file_runs_them_each_time(selected):
+    settings = config("vertex", enabled_for_node_names=selected)
+    settings["vertex"] = {"pipeline_root": "gs://b/root"}
+    trainpool.compile(pipeline(), settings, "p.yaml")
+    assert uncached(loading.load("p.yaml")[0]) == {*NAMING, "parameter"}
+
+
+def test_each_submitted_run_has_a_key_of_its_own_which_its_retry_keeps():
+    with Pipelines() as api:
+        settings = [
+            config("kubeflow", enabled_for_node_names="made"),
+            {"kubeflow": {"host": api.url}},
+        ]
+        for _ in range(2):
+            trainpool.submit(pipeline(), settings)
+    specs = [run["pipeline_spec"] for run in api.runs]
+    first, second = (Pipeline(spec.get("pipeline_spec", spec)) for spec in specs)
+    assert {task.name for task in first.tasks if first_run.has(task)} == NAMING
+    assert not uncached(first) and first_run.of(first, "") != first_run.of(second, "")
+    trainpool.compile(pipeline(), settings, "p.yaml")
+    retried = with_caching_as("its-id", first, loading.load("p.yaml")[0], None)
+    assert first_run.of(retried, "") == first_run.of(first, "") and not uncached(retried)

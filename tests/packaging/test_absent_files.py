@@ -1,0 +1,114 @@
+"""Code that looks for a file which the project has, and the copy lacks, stops."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainpool
+from tests.rigs.processes import Started
+from tests.rigs.project import write_files
+from tests.samples.pipelines import config
+from trainpool.components import script_component
+from trainpool.packaging import absent, project
+from trainpool.runtime.step import file_use
+
+IGNORED = {
+    "meta.pkl": "24",
+    "local_settings.py": "",
+    "shards/a.bin": "",
+    "named/by.exclude": "",
+    "lightning_logs/version_0/hparams.yaml": "",
+    "build/p.yaml": "# PIPELINE DEFINITION",
+    "build/.env": "",
+    "build/login.txt": "token: hf_" + "aB3" * 11,
+}
+
+
+@pytest.fixture(autouse=True)
+def source():
+    ignored = "\n".join({name.partition("/")[0] for name in IGNORED} | {"many"})
+    write_files("source", {**IGNORED, ".gitignore": ignored, "a.py": ""})
+
+
+def refusal(code):
+    listing = project.list_source(Path("source"), ["*.exclude"], [])
+    names = absent.describe(Path("source"), listing.left_out, listing.exclude)["absent"]
+    os.mkdir("copy")
+    site = file_use.install(os.path.abspath("site"), None, [], {os.path.abspath("copy"): names})
+    code = f"import glob, os, pathlib, shutil\ntry:\n    {code}\nexcept BaseException: pass"
+    failed = Started([sys.executable, "-c", code], {"PYTHONPATH": site}, "copy").wait()
+    assert bool(failed) == bool(file_use.refusal(site))
+    return file_use.refusal(site)
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("os.path.exists('meta.pkl')", "meta.pkl"),
+        ("pathlib.Path('meta.pkl').resolve().is_file()", "meta.pkl"),
+        ("os.access('shards/../meta.pkl', os.R_OK)", "meta.pkl"),
+        ("open(b'meta.pkl')", "meta.pkl"),
+        ("import local_settings", "local_settings.py"),
+        ("glob.glob('shards/*.bin')", "shards/a.bin"),
+        ("list(pathlib.Path('.').glob('shards/*.bin'))", "shards/a.bin"),
+    ],
+)
+def test_each_way_of_looking_stops(code, name):
+    text = refusal(code)
+    assert f"include: [{name}]" in text and f"exclude: [{name}]" in text
+
+
+def test_what_is_known_to_be_absent_or_is_the_codes_own_stops_nothing():
+    names = [*list(IGNORED)[3:], "shards", "never/was.txt"]
+    own = "open('b', 'w'); shutil.copy('b', 'meta.pkl'); os.remove('meta.pkl'); open('meta.pkl')"
+    assert not refusal(f"list(map(os.path.exists, {names})); glob.glob('**/*.py'); {own}")
+
+
+def test_a_folder_too_large_to_list_stands_for_its_files():
+    write_files("source/many", {f"{number}.jpg": "" for number in range(1001)})
+    assert "looks for many/7.jpg" in refusal("os.path.isfile('many/7.jpg')")
+
+
+FIT = """\
+import os, pathlib, sys
+size = open("meta.pkl").read() if os.path.exists("meta.pkl") else "50304"
+pathlib.Path(sys.argv[1], "model").write_text(size)
+"""
+
+
+@pytest.mark.parametrize("settings", [config("vertex", launcher="direct", max_restarts=1), {}])
+def test_a_compiled_file_knows_what_it_lacks_and_each_remedy_works(settings):
+    def trained(**options):
+        component = script_component("a.py", "source", args=["{model}"], **options)
+        trainpool.compile(component, settings, "p.yaml")
+        return Path(
+            trainpool.run("p.yaml").tasks["train"].outputs["model"].uri, "model"
+        ).read_text()
+
+    Path("source/a.py").write_text(FIT)
+    with pytest.raises(trainpool.RunFailed, match="looks for meta.pkl") as failure:
+        trained()
+    assert not failure.value.result.tasks["train"].restarts
+    assert (trained(include=["meta.pkl"]), trained(exclude=["meta.pkl"])) == ("24", "50304")
+
+
+def test_a_script_that_travels_alone_stops_too():
+    Path("source/a.py").write_text(FIT)
+    with pytest.raises(trainpool.RunFailed, match="looks for meta.pkl.*as `source`"):
+        trainpool.run(script_component("source/a.py", args=["{model}"]), config(launcher="direct"))
+
+
+def test_the_list_is_no_file_of_the_project():
+    plan = trainpool.plan(script_component("a.py", "source"), config("vertex")).to_dict()
+    assert ".trainpool-source" not in json.dumps(plan)
+
+
+def test_a_git_lfs_pointer_is_refused():
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 9\n"
+    write_files("source", {"rows.csv": pointer})
+    with pytest.raises(trainpool.InputError, match="rows.csv: this is a git LFS pointer"):
+        script_component("a.py", "source")
+    script_component("a.py", "source", exclude=["rows.csv"])

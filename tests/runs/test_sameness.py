@@ -1,0 +1,163 @@
+"""The cache, `retry` and checkpoints go by the files that a task really used."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from kfp import dsl
+
+import trainpool
+from tests.rigs.processes import BIN, Started
+from tests.rigs.project import write_files
+from tests.samples.pipelines import IMAGE, config
+from trainpool.runtime.step import file_use, sameness
+
+FILES = {"rows.txt": "a", "shards/1": "", "src/net.py": "", "flag": "", "run.sh": ""}
+
+
+@pytest.fixture(autouse=True)
+def files(monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    write_files("home", FILES)
+    monkeypatch.chdir("home")
+
+
+def used(code):
+    site = file_use.install(os.path.abspath("../site"), os.path.abspath("../log"), [], {})
+    command = [sys.executable, "-c", f"import glob, os, subprocess, sys, tempfile; {code}"]
+    Started(command, {"PYTHONPATH": site}).ends_with(0)
+    shutil.rmtree(site)
+    found = sameness.Used.from_logs(["../log"])
+    os.remove("../log")
+    return found
+
+
+@pytest.mark.parametrize(
+    ("code", "changed"),
+    [
+        ("open('ro' + 'ws.txt').read()", "rows.txt"),
+        ("sys.path.insert(0, 'src'); __import__('net')", "src/net.py"),
+        ("glob.glob('shards/*')", "shards/2"),
+        ("os.path.exists('settings')", "settings"),
+        ("subprocess.run(['sh', 'run.sh'])", "run.sh"),
+        ("subprocess.run([sys.executable, '-c', 'open(\"rows.txt\")'])", "rows.txt"),
+    ],
+)
+def test_each_way_of_using_a_file_is_seen(code, changed):
+    # The second time, a module comes from its compiled file.
+    read = [used(code), used(code)][1].read
+    write_files(".", {"unrelated": "1"})
+    assert sameness.changed_files(read, True) == []
+    write_files(".", {changed: "other = 1"})
+    assert len(sameness.changed_files(read, True)) == 1
+
+
+def test_its_own_files_do_not_count_unless_it_had_read_them():
+    own = "os.mkdir('out'); open('out/a', 'w'); open('out/a'); os.listdir('out'); open('log', 'a')"
+    found = used(f"{own}; tempfile.TemporaryDirectory().cleanup()")
+    assert not found.is_in_doubt and not [path for path in found.read if "/home/" in path]
+    assert used("open('rows.txt').read(); open('rows.txt', 'w')").is_in_doubt
+
+
+@dsl.component(base_image=IMAGE)
+def train(data: str = "", out: str = "") -> str:
+    import os
+    import pathlib
+
+    saved = pathlib.Path(os.environ["TRAINPOOL_CHECKPOINT_DIR"], "step")
+    step = int(saved.read_text()) + 1 if saved.exists() else 1
+    saved.write_text(str(step))
+    pathlib.Path("ro" + "ws.txt").read_text()
+    if out:
+        with open(f"{out}/log", "a") as log:
+            log.write("trained")
+    if os.path.exists("flag"):
+        if os.path.exists("edit"):
+            os.system(f"rm edit; echo corrected > {data}")
+        raise ValueError("broken")
+    return f"{step} {os.getenv('FLAVOUR', '')}".strip()
+
+
+def run(settings, **parameters):
+    return trainpool.run(train, settings, parameters, cache=True)
+
+
+def fail(settings, **parameters):
+    Path("flag").touch()
+    with pytest.raises(trainpool.RunFailed, match="broken"):
+        trainpool.run(train, settings, parameters)
+    Path("flag").unlink()
+
+
+def step(settings, **parameters):
+    return trainpool.run(train, settings, parameters).outputs["Output"]
+
+
+PLAIN, SAVING = config(launcher="direct"), config(launcher="direct", checkpoint_dir="saved")
+
+
+def test_a_new_run_resumes_only_what_is_unfinished_and_unchanged():
+    given = {"data": "shards", "out": "src"}
+    fail(SAVING, **given)
+    assert [step(SAVING, **given), step(SAVING, **given)] == ["2", "1"]
+    for changed in ("shards/2", "rows.txt"):
+        fail(SAVING, **given)
+        Path(changed).write_text("new")
+        assert step(SAVING, **given) == "1"
+    assert len(list(Path("saved/train").glob("*/step"))) == 6
+
+
+def test_behind_a_uri_only_the_runs_own_retries_resume():
+    fail(SAVING, data="s3://bucket/latest")
+    assert step(SAVING, data="s3://bucket/latest") == "1"
+    assert trainpool.retry("1", SAVING, pipeline=train).outputs["Output"] == "2"
+
+
+@pytest.mark.parametrize("settings", [PLAIN, SAVING])
+def test_a_retry_does_not_resume_on_data_that_changed_while_it_ran(settings):
+    Path("edit").touch()
+    fail(settings, data="shards/1")
+    assert trainpool.retry("1", settings, pipeline=train).outputs["Output"] == "1"
+
+
+def test_the_cache_runs_again_where_it_cannot_know(monkeypatch):
+    def is_cached(settings=PLAIN, **parameters):
+        return run(settings, **parameters).tasks["train"].cached
+
+    os.remove("flag")
+    monkeypatch.setenv("FLAVOUR", "a")
+    assert [is_cached(), is_cached()] == [False, True]
+    monkeypatch.setenv("FLAVOUR", "b")
+    assert not is_cached()
+    assert not is_cached(data="gs://b/latest") and not is_cached(data="gs://b/latest")
+    for table in "ab":
+        env = {"URL": f"postgresql://me:madeup123@db.invalid/{table}"}
+        assert not is_cached(config(launcher="direct", env=env))
+
+
+def test_the_cache_sees_a_file_that_a_shell_reads():
+    @dsl.container_component
+    def shell(text: dsl.OutputPath(str)):
+        return dsl.ContainerSpec(IMAGE, ["sh", "-c", 'cat rows.txt > "$0"; echo >> ran.txt', text])
+
+    results = [trainpool.run(shell, {}, cache=True) for _ in range(2)]
+    Path("rows.txt").write_text("b")
+    results.append(trainpool.run(shell, {}, cache=True))
+    assert [(r.outputs["text"], r.tasks["shell"].cached) for r in results] == [
+        ("a", False),
+        ("a", True),
+        ("b", False),
+    ]
+
+
+def test_launch_resumes_by_the_same_rule():
+    script = "import os, sys\nopen(os.environ['TRAINPOOL_CHECKPOINT_DIR'] + '/n', 'a').write('.')\n"
+    Path("a.py").write_text(script + "sys.exit(os.path.exists('flag'))")
+    command = [BIN / "trainpool", "launch", "--launcher=direct", "--checkpoint-dir=saved", "a.py"]
+    Started(command).ends_with(1)
+    os.remove("flag")
+    for _ in range(2):
+        Started(command).ends_with(0)
+    assert sorted(path.read_text() for path in Path("saved").rglob("n")) == [".", ".."]
