@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -71,7 +72,7 @@ def run(inputs: Mapping[str, Any]) -> None:
             sys.exit(128 - code if code < 0 else code)
         if is_first:
             candidates = [Path(paths["metrics"]), *(model / name for name in _METRICS_FILES)]
-            _log_metrics(candidates, inputs["metrics"])
+            _log_metrics(candidates, inputs["metrics"], inputs["files"].path)
     saved = (path for path in model.rglob("*") if path.is_symlink() or not path.is_dir())
     if all(_LOG_FILE.fullmatch(path.relative_to(model).as_posix()) for path in saved):
         _say_empty(call["is_given_model"], call["require_model"])
@@ -179,13 +180,14 @@ def _call(command: list[str], env: dict[str, str], folder: Path | None) -> int:
         return child.wait()
 
 
-def _log_metrics(candidates: list[Path], metrics: Any) -> None:
+def _log_metrics(candidates: list[Path], metrics: Any, files: str) -> None:
     path = next((path for path in candidates if path.is_file()), None)
     try:
         found = json.loads(path.read_text(encoding="utf-8-sig")).items() if path else ()
     except (ValueError, AttributeError):
         # Failing would throw away the model as well.
-        print("[trainpool] warning: the metrics are left out, since they are not one JSON object.")
+        shutil.copy(str(path), files)
+        print("[trainpool] warning: the metrics are not one JSON object, and are kept in `files`.")
         return
     for name, value in found:
         # The platforms cannot store NaN, and would fail the step.
