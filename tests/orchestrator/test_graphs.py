@@ -1,9 +1,7 @@
-"""Local runs of whole pipelines, and the traps of the engine beneath them."""
+"""Local runs of whole pipelines."""
 
-import importlib
 import os
 import random
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -260,8 +258,88 @@ def test_an_importer_takes_a_parameter_and_can_copy_into_the_workspace():
     assert result.outputs == {"Output": "rows me True"}
 
 
-def test_a_kfp_without_the_parts_that_it_builds_on(monkeypatch):
-    monkeypatch.delattr("kfp.local.orchestrator.enhanced_dag_orchestrator._run_parallel_for_task")
-    monkeypatch.delitem(sys.modules, "trainpool.orchestrator.kfp_local", raising=False)
-    with pytest.raises(trainpool.InputError, match="lacks.*_run_parallel_for_task.*pip install"):
-        importlib.import_module("trainpool.orchestrator.kfp_local")
+@dsl.component(base_image=IMAGE)
+def save(model: dsl.Output[dsl.Model], a: int, b: int = 0):
+    with open(model.path, "w") as file:
+        file.write(f"{a}{b}")
+
+
+@dsl.component(base_image=IMAGE)
+def load(model: dsl.Input[dsl.Model]) -> str:
+    with open(model.path) as file:
+        return file.read()
+
+
+def test_models_from_two_loops_and_a_condition_are_one_list_to_loop_over():
+    @dsl.pipeline
+    def sweep() -> list[dsl.Model]:
+        with dsl.ParallelFor([2, 1, 3]) as a, dsl.ParallelFor([5]) as b, dsl.If(a > 1):
+            saved = save(a=a, b=b)
+        return dsl.Collected(saved.output)
+
+    @dsl.pipeline
+    def whole() -> list[str]:
+        with dsl.ParallelFor(sweep().output) as model:
+            loaded = load(model=model)
+        return dsl.Collected(loaded.output)
+
+    assert trainpool.run(whole, {}).outputs == {"Output": ["25", "35"]}
+
+
+def test_one_of_gives_the_model_of_the_branch_that_ran():
+    odd = 'it\'s "a" \\ && !true'
+
+    @dsl.pipeline
+    def choose(large: bool = False, text: str = odd) -> str:
+        with dsl.If(large == True):  # noqa: E712
+            first = save(a=1)
+        with dsl.Elif(text == odd):
+            second = save(a=2)
+        with dsl.Else():
+            third = save(a=3)
+        return load(model=dsl.OneOf(first.output, second.output, third.output)).output
+
+    assert trainpool.run(choose, {}).outputs == {"Output": "20"}
+
+
+def test_a_task_that_ignores_a_failure_and_those_after_it_run():
+    @dsl.pipeline
+    def tolerant():
+        failing = flaky(marker="marker")
+        report().after(train(epochs=1).after(failing).ignore_upstream_failure())
+        total(values=[]).after(failing)
+
+    with pytest.raises(trainpool.RunFailed) as caught:
+        trainpool.run(tolerant, {})
+    states = [task.state for _, task in sorted(caught.value.result.tasks.items())]
+    assert states == ["failed", "succeeded", "skipped", "succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("producerTask: train", "producerTask: other", "waits for other"),
+        (
+            "outputParameterKey: Output\n                producerTask",
+            "outputParameterKey: x\n                producerTask",
+            "is x of train",
+        ),
+        ("componentInputParameter: epochs", "componentInputParameter: x", "not passed x down"),
+        (
+            "      train:\n",
+            "      train:\n        dependentTasks: [report]\n",
+            "wait for each other",
+        ),
+        (
+            "      train:\n",
+            "      train:\n        triggerPolicy: {condition: a b}\n",
+            "no valid CEL",
+        ),
+    ],
+)
+def test_a_graph_that_a_platform_would_refuse_never_starts(old, new, message):
+    trainpool.compile(simple, {}, "p.yaml")
+    Path("p.yaml").write_text(Path("p.yaml").read_text().replace(old, new))
+    with pytest.raises(trainpool.InputError, match=message):
+        trainpool.run("p.yaml", {})
+    assert not os.path.exists(".trainpool")

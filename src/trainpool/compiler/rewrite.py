@@ -11,7 +11,7 @@ from trainpool.config.layers import Config, merged, unnamed_places
 from trainpool.config.per_task import Block
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
-from trainpool.ir import first_run, mark
+from trainpool.ir import first_run, graph, mark
 from trainpool.ir import workers as workers_input
 from trainpool.ir.archives import can_take_inputs
 from trainpool.ir.pipeline import Json, Pipeline, Task
@@ -63,6 +63,7 @@ def rewrite(
 
     `parameters` only tell how long the loops are, and which size the plan shows.
     """
+    graph.check(pipeline)
     block, parameters = Block(config), parameters or {}
     marks = {task: found for task in pipeline.tasks if (found := mark.read(task))}
     # What was compiled in wins over a config file that the user did not name.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainpool.ir.graph import CHANNEL
 from trainpool.ir.pipeline import Task
 
-_CHANNEL = "pipelinechannel--"
 _GROUP = re.compile(r"(for-loop|condition|condition-branches|exit-handler)-\d+")
 _VALUE_LENGTH, _MOST_VALUES = 24, 3
 
@@ -43,7 +43,7 @@ def _is_from_item(task: Task, name: str) -> bool:
         return False
     # An f-string is a constant that names other inputs.
     text = json.dumps(bound[name].get("runtimeValue", {}))
-    named = [other for other in bound if other.startswith(_CHANNEL) and f"'{other}'" in text]
+    named = [other for other in bound if other.startswith(CHANNEL) and f"'{other}'" in text]
     outer = (bound[each].get("componentInputParameter") for each in (name, *named))
     item = dag.spec.get("parameterIterator", {}).get("itemInput")
     return any(each == item or _is_from_item(dag, each) for each in outer if each)

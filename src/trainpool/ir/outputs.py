@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trainpool.ir.graph import output_sources
 from trainpool.ir.pipeline import Json, Pipeline
 from trainpool.results import TaskExecution
 
@@ -27,11 +28,7 @@ def run_outputs(pipeline: Pipeline, executions: Sequence[TaskExecution]) -> Json
     def of_dag(dag: Json, prefix: str, index: list[int]) -> Json:
         wiring, outputs = dag.get("outputs", {}), {}
         for name, spec in {**wiring.get("parameters", {}), **wiring.get("artifacts", {})}.items():
-            sources = [spec.get("valueFromParameter"), *spec.get("artifactSelectors", [])]
-            sources += spec.get("valueFromOneof", {}).get("parameterSelectors", [])
-            for source in filter(None, sources):
-                task = source["producerSubtask"]
-                key = source.get("outputParameterKey") or source.get("outputArtifactKey")
+            for task, key in output_sources(spec):
                 if key in (found := of_task(dag["tasks"][task], prefix + task, index)):
                     outputs[name] = found[key]
         return outputs

@@ -9,7 +9,7 @@ from typing import Any
 from trainpool.ir.pipeline import Json, Task
 
 Change = Callable[[Any], Any]
-_FIELD = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
+FIELD = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
 
 
 def values_of(task: Task, name: str, parameters: Json) -> list[Any]:
@@ -30,7 +30,7 @@ def edit(task: Task, name: str, parameters: Json, change: Change) -> None:
     if bound is None:
         _edit_key(task.inputs.get(name, {}), "defaultValue", change)
         return
-    if field := _FIELD.fullmatch(bound.get("parameterExpressionSelector", "")):
+    if field := FIELD.fullmatch(bound.get("parameterExpressionSelector", "")):
         change = _in_field(field[1], change)
     _edit_key(bound.get("runtimeValue", {}), "constant", change)
     outer, dag = bound.get("componentInputParameter"), task.parent

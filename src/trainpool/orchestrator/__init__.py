@@ -1,1 +1,1 @@
-"""Run a pipeline from this machine. `kfp.local` walks the graph; the tasks are started here."""
+"""Run a pipeline from this machine: walk its graph, and start its tasks."""

@@ -57,8 +57,8 @@ def executor_input(
     # A constant or a default may hold placeholders, as an f-string in a pipeline does.
     resolver, bound = Resolver(built, run_level), task.spec.get("inputs", {}).get("parameters", {})
     constants = [name for name in values if "runtimeValue" in bound.get(name, {"runtimeValue": 1})]
-    resolved = {name: _resolve(values[name], resolver) for name in constants}
-    return {**built, "inputs": {**built["inputs"], "parameterValues": {**values, **resolved}}}
+    filled = {name: resolved(values[name], resolver) for name in constants}
+    return {**built, "inputs": {**built["inputs"], "parameterValues": {**values, **filled}}}
 
 
 def offered(task: Task, folder: Path) -> Json:
@@ -109,7 +109,7 @@ def imported(
         home.mkdir(exist_ok=True)
         uri = os.path.join(tempfile.mkdtemp(dir=home), source.name)
         (shutil.copytree if source.is_dir() else shutil.copy2)(source, uri)
-    metadata = _resolve(importer.get("metadata", {}), Resolver(given, run_level))
+    metadata = resolved(importer.get("metadata", {}), Resolver(given, run_level))
     return TypedArtifact(uri, metadata, importer["typeSchema"]["schemaTitle"])
 
 
@@ -173,11 +173,11 @@ def _parameter(name: str, definition: Json, written: Json, given: Json) -> Any:
     return declared(json.loads(text.lower() if kind == "BOOLEAN" else text), definition)
 
 
-def _resolve(value: Any, resolver: Resolver) -> Any:
+def resolved(value: Any, resolver: Resolver) -> Any:
     if isinstance(value, dict):
-        return {resolver.text(key): _resolve(item, resolver) for key, item in value.items()}
+        return {resolver.text(key): resolved(item, resolver) for key, item in value.items()}
     if isinstance(value, list):
-        return [_resolve(item, resolver) for item in value]
+        return [resolved(item, resolver) for item in value]
     return resolver.text(value) if isinstance(value, str) else value
 
 

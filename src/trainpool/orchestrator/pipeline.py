@@ -19,9 +19,9 @@ from trainpool.ir import mark
 from trainpool.ir.archives import is_added
 from trainpool.ir.pipeline import Json, Task
 from trainpool.orchestrator import digests, executor_io, isolation, left_out, preflight, reuse
-from trainpool.orchestrator.kfp_local import Cancelled, KfpLocal
 from trainpool.orchestrator.summary import Ended, at_start, task_result
 from trainpool.orchestrator.task_log import TaskOutput
+from trainpool.orchestrator.walker import Walker
 from trainpool.packaging import pins
 from trainpool.packaging.archive import Archive
 from trainpool.planning import rewritten, workers
@@ -48,6 +48,10 @@ from trainpool.targets.client import described
 from trainpool.targets.execution import Execution, Running
 
 _LOG = logging.getLogger("trainpool")
+
+
+class Cancelled(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,6 @@ class _Orchestrator:
             own = {task: self._packages[task] for task in named if named[task] == name}
             targets[name].preflight(own, max(self._plans[task.path].replicas for task in own))
         self._stopped = threading.Event()
-        self._kfp_local = KfpLocal(self._pipeline, self._run_task)
         self._arguments, self._reuse = arguments, reuse.Reuse(options.cache, options.retry_of)
         code = {
             t.path: digests.of_code(t, stock[0], self._plans.get(t.path), self._routes)
@@ -106,6 +109,7 @@ class _Orchestrator:
         self._signal, self._is_cancelled = 0, False
         self._running: set[Running] = set()
         self._ended: list[Ended] = []
+        self._walker = Walker(self._pipeline, self._run_task, self._run_level(Path()))
 
     def _check(self, task: Task) -> None:
         if task not in self._checked and not is_added(task):
@@ -117,11 +121,11 @@ class _Orchestrator:
         outputs = None
         with contextlib.closing(self._folder), self._passing_stops_on():
             try:
-                outputs = self._kfp_local.run(self._arguments, str(self._folder.path))
+                outputs = self._walker.run(self._arguments)
             except Cancelled:
                 pass
-            except (ValueError, OSError) as error:
-                self._kfp_local.problems.append(str(error))
+            except OSError as error:
+                self._walker.problems.append(f"the run failed: {error}")
             result = self._result(outputs)
             self._recorder.save(result)
         if result.state == "cancelled" and self._signal == signal.SIGINT:
@@ -153,8 +157,8 @@ class _Orchestrator:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _run_task(self, task: Task, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        run_level, index = self._run_level(Path(task.name)), self._kfp_local.index
+    def _run_task(self, task: Task, arguments: Json, index: list[int]) -> Json | None:
+        run_level = self._run_level(Path(task.name))
         values = self._recorder.scrubbed(executor_io.own_values(task, arguments, run_level))
         new = described(TaskExecution(task.name, "running", index=index, parameters=values), task)
         if not task.container:
@@ -369,8 +373,7 @@ class _Orchestrator:
             return replace(result, state="cancelled", error=f"the run was stopped by {by}.")
         if outputs is None:
             causes = [each.execution.error for each in self._ended if each.execution.error]
-            causes += [f"kfp.local cannot run this graph: {p}" for p in self._kfp_local.problems]
-            causes.append(f"the run failed. See {result.run_dir}/kfp.log")
+            causes += self._walker.problems
             return replace(result, state="failed", error=causes[0])
         definitions = self._pipeline.spec["root"].get("outputDefinitions", {}).get("parameters", {})
         typed = {

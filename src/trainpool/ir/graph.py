@@ -1,0 +1,76 @@
+"""The order of a DAG's tasks, and the faults for which a platform refuses a graph."""
+
+import graphlib
+from collections.abc import Iterator
+
+from trainpool.errors import InputError, listing
+from trainpool.ir import conditions
+from trainpool.ir.parameters import is_required
+from trainpool.ir.pipeline import Json, Pipeline, Task
+
+CHANNEL = "pipelinechannel--"
+# For parameters and for artifacts: the key in the IR, and the word in its field names.
+KINDS = (("parameters", "Parameter"), ("artifacts", "Artifact"))
+
+
+def upstream(spec: Json) -> set[str]:
+    sources = (s for kind, _ in KINDS for s in spec.get("inputs", {}).get(kind, {}).values())
+    made = (each for source in sources for each in source.values() if isinstance(each, dict))
+    producers = {each["producerTask"] for each in made if "producerTask" in each}
+    return producers | set(spec.get("dependentTasks", []))
+
+
+def in_order(tasks: Json) -> list[str]:
+    waiting = {name: sorted(upstream(spec)) for name, spec in sorted(tasks.items())}
+    return list(graphlib.TopologicalSorter(waiting).static_order())
+
+
+def output_sources(wiring: Json) -> list[tuple[str, str]]:
+    """The tasks that may give one output of a DAG, and their names for it."""
+    sources = [wiring.get("valueFromParameter"), *wiring.get("artifactSelectors", [])]
+    sources += wiring.get("valueFromOneof", {}).get("parameterSelectors", [])
+    return [
+        (each["producerSubtask"], each.get("outputParameterKey") or each["outputArtifactKey"])
+        for each in filter(None, sources)
+    ]
+
+
+def check(pipeline: Pipeline) -> None:
+    for task in pipeline.tasks:
+        for fault in _faults(task):
+            raise InputError(f"{pipeline.origin}: task {task.path}: {fault}")
+    for dag in [pipeline.spec["root"], *(task.component for task in pipeline.tasks if task.is_dag)]:
+        try:
+            in_order(dag["dag"].get("tasks", {}))
+        except graphlib.CycleError as error:
+            names = listing(dict.fromkeys(error.args[1]))
+            problem = f"{names} wait for each other. Remove one of the dependencies."
+            raise InputError(f"{pipeline.origin}: {problem}") from None
+
+
+def _faults(task: Task) -> Iterator[str]:
+    dag = task.parent.component if task.parent else task.pipeline.spec["root"]
+    beside, bound = dag["dag"]["tasks"], task.spec.get("inputs", {})
+    for name in sorted(upstream(task.spec) - beside.keys()):
+        yield f"it waits for {name}, which is not beside it. Compile the pipeline's source again."
+    for kind, word in KINDS:
+        for name, source in bound.get(kind, {}).items():
+            outer, made = source.get(f"componentInput{word}"), source.get(f"taskOutput{word}")
+            if outer and outer not in dag.get("inputDefinitions", {}).get(kind, {}):
+                yield (
+                    f"KFP's compiler has not passed {outer.removeprefix(CHANNEL)} down to it. Move "
+                    "the block around it into a @dsl.pipeline of its own, with that as an input."
+                )
+            if made:
+                producer = Task(task.pipeline, "", beside[made["producerTask"]], task.parent)
+                outputs = producer.component.get("outputDefinitions", {}).get(kind, {})
+                if (key := made[f"output{word}Key"]) not in outputs:
+                    yield f"its input {name} is {key} of {made['producerTask']}, which has none."
+    item = task.spec.get("parameterIterator", {}).get("itemInput")
+    for name, definition in task.inputs.items() if task.container else ():
+        if is_required(definition) and name != item and name not in bound.get("parameters", {}):
+            yield f"nothing gives its input {name}. Pass a value where the task is made."
+    try:
+        conditions.operands(task.spec.get("triggerPolicy", {}).get("condition", "true"))
+    except ValueError as error:
+        yield f"its condition is no valid CEL: {error}. Compile it with a newer KFP."
