@@ -59,6 +59,7 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
     check_memory(script.name, len(here), sum(here), script.policy.launcher, remedy)
     os.environ.update(env)
     run = record = None
+    processes.hold_stop_signals()
     # torchrun works in a folder that cannot be written to, and so must this.
     with contextlib.suppress(InputError):
         run = _Recorded(script)
@@ -108,6 +109,7 @@ def on_hosts(
         if path:
             inside = sources.locate(path, sync_dir, listing)
             script = replace(script, arguments=[inside, *script.arguments[1:]])
+    processes.hold_stop_signals()
     run = _Recorded(script) if sync_dir else None
     results = run.folder.path / "results" if run else None
     job = SshJob(
@@ -127,9 +129,8 @@ def on_hosts(
     paths = [(os.getcwd(), path)] if path and not sync_dir else []
     with Hosts(hosts, access, write) as connections:
         processes.on_stop_signal(connections.stop)
-        verdict = SshGroup(connections).run(
-            Needs(script.policy.launcher == "torchrun", paths=paths), job
-        )
+        needs = Needs(script.policy.launcher == "torchrun", paths=paths)
+        verdict = processes.heeding_signals(lambda: SshGroup(connections).run(needs, job))
     if results and results.exists():
         _LOG.info("the files that %s wrote are in %s", script.name, os.path.relpath(results))
     return run.ended(verdict) if run else verdict

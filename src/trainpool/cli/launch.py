@@ -113,6 +113,10 @@ def _duration(
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def launch(**given: Any) -> None:
     """Run a script as torchrun would, here or on other machines."""
+    from trainpool.runtime.system.processes import on_stop_signal
+
+    # An import could swallow a KeyboardInterrupt, and there is nothing to clean up yet.
+    on_stop_signal(lambda number: os._exit(128 + number))
     from trainpool import launch
     from trainpool.cli.launch_flags import Flags
 

@@ -30,7 +30,7 @@ def run_replicas(
         processes.on_stop_signal(supervisor.stop)
         # The replicas notice in turn, and end their ranks.
         processes.on_parent_death(lambda: supervisor.stop(signal.SIGKILL))
-        return supervisor.run()
+        return processes.heeding_signals(supervisor.run)
 
 
 def share_gpus(nprocs: Sequence[int], tell: Callable[[str], None]) -> list[dict[str, str]]:

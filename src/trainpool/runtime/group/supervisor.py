@@ -74,7 +74,7 @@ class Supervisor:
             if ended is None:
                 self._stopped = True
                 for child in self._running.values():
-                    child.send_signal(value)
+                    processes.in_thread(_send, child, value)
             elif not self._restart(ended, value) and value and not self._first_fault:
                 self._first_fault = self._describe(ended, value)
                 if not self._stopped:
@@ -135,6 +135,11 @@ class Supervisor:
     def _cut_lifelines(self) -> None:
         for child in self._running.values():
             _close(child)
+
+
+def _send(child: subprocess.Popen[bytes], number: int) -> None:
+    processes.await_handlers(child.pid)
+    child.send_signal(number)
 
 
 def _close(child: subprocess.Popen[bytes]) -> None:

@@ -39,7 +39,7 @@ def main() -> None:
 
     processes.on_stop_signal(stop)
     processes.on_parent_death(kill)
-    code = child.wait()
+    code = processes.heeding_signals(child.wait)
     kill()
     # A command that returns early because it was told to stop has not succeeded.
     os._exit(128 + stopped_by[0] if stopped_by else processes.shell_code(code))

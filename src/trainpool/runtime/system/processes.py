@@ -9,13 +9,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .. import variables
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A process stuck in a driver never dies; do not wait for it for ever.
 _KILL_WAIT_S = 5.0
+# A process that sets no handlers in this long gets its signal all the same.
+_START_WAIT_S = 10.0
+T = TypeVar("T")
+_held: list[int] = []
 
 
 class Process(NamedTuple):
@@ -107,11 +111,57 @@ def kill_descendants(root: int) -> None:
 
 def on_stop_signal(action: Callable[[int], None]) -> dict[int, Any]:
     """Returns the earlier handlers. Under nohup, a hang-up is meant to be ignored."""
-    return {
+    earlier = {
         number: signal.signal(number, lambda received, _: action(received))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        # SIGTERM comes last, since `await_handlers` takes it for all.
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     }
+    for _ in range(len(_held)):
+        action(_held.pop(0))
+    return earlier
+
+
+def hold_stop_signals() -> None:
+    """Keep them for the next call of `on_stop_signal`."""
+    on_stop_signal(_held.append)
+
+
+def await_handlers(pid: int) -> None:
+    """Until a process has called `on_stop_signal`, or has ended.
+
+    Before that, Python turns SIGINT into an exception, which an import can swallow.
+    """
+    deadline = time.monotonic() + _START_WAIT_S
+    with contextlib.suppress(OSError, KeyError):
+        while time.monotonic() < deadline:
+            with open(f"/proc/{pid}/status", errors="replace") as file:
+                caught = {line[:6]: line[7:] for line in file}["SigCgt"]
+            if int(caught, 16) >> (signal.SIGTERM - 1) & 1:
+                return
+            time.sleep(0.01)
+
+
+def heeding_signals(function: Callable[[], T]) -> T:
+    """Call a function that waits, while the main thread stays free to run signal handlers.
+
+    A signal that comes just before a wait, or to another thread, does not end that wait.
+    """
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = in_thread(call)
+    while thread.is_alive():
+        thread.join(0.1)
+    if errors:
+        raise errors[0]
+    return results[0]
 
 
 def on_parent_death(action: Callable[[], None]) -> None:
