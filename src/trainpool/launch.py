@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 import os
 import shutil
@@ -67,6 +68,8 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
         os.environ[variables.RECORD_DIR] = str(record)
     if topology is None or topology.replicas == 1:
         script = replace(script, own_checkpoints=str(record / "checkpoints") if record else None)
+    else:
+        topology = replace(topology, job=f"{topology.job} {_contents(script)}")
     verdict = _concluded(
         script, lambda at: script.run_replica(topology, at) if topology else script.run_here(at)
     )
@@ -74,6 +77,21 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
     if log and log.exists():
         verdict = replace(verdict, report=f"{verdict.report}\nFull log: {os.path.relpath(log)}")
     return run.ended(verdict) if run else verdict
+
+
+def _contents(script: Script) -> str:
+    """Machines that have different scripts under one name are not of one job."""
+    paths = [script_path(script)]
+    if script.arguments[0] == "-m":
+        stem = script.arguments[1].replace(".", os.sep)
+        paths = [f"{stem}.py", f"{stem}/__main__.py"]
+    for path in filter(os.path.isfile, filter(None, paths)):
+        with contextlib.suppress(OSError):
+            data = Path(path).read_bytes()
+            # A program's first line names this machine's interpreter, and a binary its own build.
+            text = data.partition(b"\n")[2] if data.startswith(b"#!") else data
+            return "" if b"\0" in text else hashlib.sha256(text).hexdigest()[:16]
+    return ""
 
 
 def _concluded(script: Script, body: Callable[[str], Verdict]) -> Verdict:

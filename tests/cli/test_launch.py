@@ -1,6 +1,7 @@
 import json
 import shlex
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,23 @@ def test_a_rerun_gets_the_same_checkpoint_folder_only_for_the_same_arguments():
         )
 
     assert folder("a") == folder("a") != folder("b")
+
+
+def test_by_hand_the_primary_takes_only_replicas_of_its_own_job():
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        line = f"--replicas 2 --primary 127.0.0.1:{holder.getsockname()[1]} --print-commands"
+        earlier, own = (
+            launch(f"{line} train.py pass").ends_with(0).stdout.splitlines() for _ in range(2)
+        )
+        Path("edited").mkdir()
+        Path("edited/train.py").write_text(f"{SCRIPT}print('another model')")
+        primary = Started(shlex.split(own[0]))
+        for command, folder in ((earlier[1], "."), (own[1], "edited")):
+            said = Started(shlex.split(command), cwd=folder).ends_with(1).stderr
+            assert "belongs to another job" in said and "--job-id" in said
+        assert [Started(shlex.split(own[1])).wait(), primary.wait()] == [0, 0]
 
 
 def test_it_imports_nothing_heavy():

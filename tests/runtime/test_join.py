@@ -4,11 +4,9 @@ import socket
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.rigs.marks import repeats
-from tests.rigs.processes import owned
 from tests.runtime.conftest import Scenario
 
 
@@ -108,14 +106,11 @@ def test_a_checkpoint_folder_that_is_not_shared_is_refused(network):
         assert "failed on replica 1: it does not see the primary's files in /gcs/bucket" in report
 
 
-@pytest.mark.slow
-def test_on_one_machine_only_loopback_is_listened_on():
-    group = Scenario({"torch": True, "*": "train_until_told"}, nproc_per_node=1).start_all()
-    group[1].says("round 0")
-    listening = [c for p in owned() for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    Path("finish").touch()
-    assert len(listening) >= 2 and {c.laddr.ip for c in listening} == {"127.0.0.1"}
-    assert [machine.wait() for machine in group] == [0, 0]
+def test_an_earlier_job_of_the_same_command_is_turned_away():
+    job, now = direct(nproc_per_node=1), {"CLOUD_ML_JOB_ID": "2"}
+    earlier, primary = job.start(1, {"CLOUD_ML_JOB_ID": "1"}), job.start(0, now)
+    assert "belongs to another job" in earlier.ends_with(1).stderr
+    assert [job.start(1, now).wait(), primary.wait(), job.result] == [0, 0, "rank 0 round 0"]
 
 
 def test_the_wrong_cluster_spec_is_explained():

@@ -103,6 +103,7 @@ def _duration(
 @_option("--work-dir", metavar="DIR", help="Where copies go on the hosts. Default: /tmp.")
 @_option("--node-rank", type=click.IntRange(0), metavar="I", help="This machine's number, by hand.")
 @_option("--primary", metavar="HOST:PORT", help="Where the others find machine 0.")
+@_option("--job-id", "--rdzv-id", metavar="ID", help="The same on all machines, new for each job.")
 @_option("--master-addr", metavar="HOST", help="torchrun's name for the host of --primary.")
 @_option("--master-port", type=click.IntRange(1, 65535), metavar="PORT", help="And for its port.")
 @_option("--standalone", is_flag=True, help="On this machine only, which is the default.")

@@ -63,6 +63,7 @@ class Flags:
     work_dir: str | None
     node_rank: int | None
     primary: str | None
+    job_id: str | None
     master_addr: str | None
     master_port: int | None
     standalone: bool
@@ -120,7 +121,7 @@ class Flags:
             raise InputError("--node-rank needs --primary HOST:PORT, the address of machine 0.")
         if index is None and self.primary:
             raise InputError("--primary needs this machine's --node-rank, or --print-commands.")
-        return Topology(index or 0, size, host or "127.0.0.1", port or _PORT)
+        return Topology(index or 0, size, host or "127.0.0.1", port or _PORT, self.job_id or "")
 
     def commands(self) -> str:
         """One line for each machine."""
@@ -128,6 +129,7 @@ class Flags:
         if not (host or self.hosts):
             raise InputError("--print-commands needs --primary HOST:PORT, or --hostfile.")
         shared = ["--primary", join_address(host or self.hosts[0].name, port or _PORT)]
+        shared += ["--job-id", self.job_id or os.urandom(4).hex()]
         for key, value in self._given(
             "launcher", "max_restarts", "checkpoint_dir", *_DURATIONS
         ).items():

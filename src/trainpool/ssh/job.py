@@ -12,6 +12,7 @@ from pathlib import Path
 
 from trainpool.runtime import variables
 from trainpool.runtime.errors import Problem
+from trainpool.runtime.specs.topology import assignments
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.system import transfer
 from trainpool.runtime.system.countdown import Countdown
@@ -76,8 +77,9 @@ class SshGroup:
             return Verdict(128 + ended.by, f"{job.task} was stopped by {ended.by.name}.")
 
     def _start(self, job: SshJob) -> None:
-        for index, connection in enumerate(self._connections):
-            env = {**job.env, variables.REPLICA: f"{index} {self._address}"}
+        places = assignments(len(self._connections), self._address)
+        for connection, place in zip(self._connections, places, strict=True):
+            env = {**job.env, **place}
             env.setdefault(variables.PEER_TIMEOUT, str(peer_timeout_s()))
             connection.send(
                 "run",

@@ -35,6 +35,12 @@ STOP_S = 3.0
 _LINGER_S = 2.0
 
 
+def identity(spec: ReplicaSpec) -> Message:
+    """What the replicas of one job have in common, and no others."""
+    topology = spec.topology
+    return {"protocol": PROTOCOL, "job": spec.id + topology.job, "replicas": topology.replicas}
+
+
 @dataclass
 class _Replica:
     channel: Channel
@@ -148,10 +154,11 @@ class Coordinator:
             if message["reason"] == NOT_OURS:
                 self._say_once(f"ignored a stranger on port {spec.topology.port}")
             return
-        identity = [message.get(key) for key in ("kind", "protocol", "job", "replicas")]
-        if identity != ["hello", PROTOCOL, spec.id, spec.topology.replicas] or not (
-            type(index) is int and 0 <= index < spec.topology.replicas
-        ):
+        is_own = message == {"kind": "hello", "index": index, **identity(spec)}
+        if self._verdict and not (is_own and self._verdict.code):
+            # It has had no part in this success, or waits for the next primary on this port.
+            channel.finish()
+        elif not (is_own and type(index) is int and 0 <= index < spec.topology.replicas):
             self._say_once("turned away a replica of another job")
             channel.send("refused", task=spec.task, replicas=spec.topology.replicas)
             channel.finish()

@@ -11,14 +11,11 @@ from ..errors import Problem
 from ..specs.workload import ReplicaSpec
 from ..system.channel import CLOSED, Channel, Message
 from ..system.logs import say
-from .coordinator import PROTOCOL
+from .coordinator import identity
 
 
 def say_hello(channel: Channel, spec: ReplicaSpec) -> None:
-    topology = spec.topology
-    channel.send(
-        "hello", protocol=PROTOCOL, job=spec.id, index=topology.index, replicas=topology.replicas
-    )
+    channel.send("hello", index=spec.topology.index, **identity(spec))
 
 
 class Connector:
@@ -93,8 +90,9 @@ class Connector:
         if answer["kind"] == "refused":
             raise Problem(
                 f"the primary at {topology.address} belongs to another job "
-                f"({answer.get('task')}, on {answer.get('replicas')} replicas). Start the same "
-                "command on every machine, or give this job its own port."
+                f"({answer.get('task')}, on {answer.get('replicas')} replicas). Stop that job, or "
+                "give this one its own port. By hand, give every machine the same script, "
+                "arguments and --job-id."
             )
         # A proxy accepts and then hangs up for as long as the primary is not there.
         if answer.get("reason") == CLOSED:

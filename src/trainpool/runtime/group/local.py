@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from .. import variables
 from ..specs.task import Policy
+from ..specs.topology import assignments
 from ..specs.verdict import Verdict
 from ..system import network, processes
 from ..system.logs import say, write
@@ -23,8 +24,8 @@ def run_replicas(
     with network.reserve(loopback=True) as holder:
         address = f"{network.LOOPBACK}:{holder.getsockname()[1]}"
         commands = [
-            Command(arguments, {**os.environ, **gpus, variables.REPLICA: f"{index} {address}"})
-            for index, gpus in enumerate(share_gpus(nprocs, say))
+            Command(arguments, {**os.environ, **gpus, **place})
+            for gpus, place in zip(share_gpus(nprocs, say), assignments(len(nprocs), address))
         ]
         supervisor = Supervisor(task, commands, record_dir, write, policy.max_restarts)
         processes.on_stop_signal(supervisor.stop)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import glob
 import json
+import os
+import shutil
 import sys
 from collections.abc import Mapping
 
@@ -11,7 +13,7 @@ from .. import variables
 from ..specs.workload import Environment, ReplicaSpec
 from ..system import network
 from ..system.channel import Message
-from . import probe
+from . import loopback, probe
 
 # Left over from a platform or an outer launcher, these would steer torch's agent or the ranks.
 _STRAY_PREFIXES = ("PET_", "TORCHELASTIC_", "TORCH_ELASTIC_", variables.PRIVATE)
@@ -26,6 +28,8 @@ _OTHER_DEVICES = (
     "mtgpu*",
 )
 _STRAY = ("NODE_RANK", variables.CHECKPOINT_DIR)
+# Of gloo, NCCL, and TensorPipe, which torch's RPC uses.
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
 def for_replica(spec: ReplicaSpec, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -52,12 +56,21 @@ def _may_have_accelerator(env: Mapping[str, str]) -> bool:
     return sys.platform != "linux" or any(glob.glob(f"/dev/{name}") for name in devices)
 
 
+def _loopback_site(scratch: str) -> str:
+    folder = os.path.join(scratch, "loopback")
+    os.makedirs(folder, exist_ok=True)
+    shutil.copyfile(loopback.__file__, os.path.join(folder, "sitecustomize.py"))
+    return folder
+
+
 def for_attempt(
     spec: ReplicaSpec, start: Message, environment: Environment
 ) -> list[dict[str, str]]:
     """One mapping for each rank of this replica."""
     index, inherited = spec.topology.index, environment.variables
-    import_path = filter(None, [*environment.import_path, inherited.get("PYTHONPATH")])
+    is_here = all(map(network.is_loopback, start["hosts"]))
+    site = _loopback_site(spec.scratch) if is_here else None
+    import_path = filter(None, [site, *environment.import_path, inherited.get("PYTHONPATH")])
     env = {
         "TORCHELASTIC_RESTART_COUNT": str(start["attempt"]),
         "TORCHELASTIC_MAX_RESTARTS": str(spec.policy.max_restarts),
@@ -65,8 +78,9 @@ def for_attempt(
     }
     # Gloo advertises whatever this replica's name resolves to, which peers may not reach.
     interface = network.interface_of(start["hosts"][index])
-    if interface and "GLOO_SOCKET_IFNAME" not in inherited:
-        env["GLOO_SOCKET_IFNAME"] = interface
+    for name in _INTERFACES if is_here else _INTERFACES[:1]:
+        if interface and name not in inherited:
+            env[name] = interface
     if sum(start["nprocs"]) > 1:
         env[probe.WORLD_SIZE] = str(sum(start["nprocs"]))
         # The probe reads torch's flight recorder, which older versions leave off.

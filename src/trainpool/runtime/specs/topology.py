@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ class Topology:
     replicas: int = 1
     host: str = network.LOOPBACK
     port: int = 0
+    # Tells this start of the job from any other, also from one of the same command.
+    job: str = ""
 
     @property
     def address(self) -> str:
@@ -30,9 +33,15 @@ class Topology:
         return network.is_loopback(self.host)
 
 
-def topology_at(index: int, replicas: int, address: str) -> Topology:
+def topology_at(index: int, replicas: int, address: str, job: str) -> Topology:
     host, _, port = address.rpartition(":")
-    return Topology(index, replicas, host.strip("[]"), int(port))
+    return Topology(index, replicas, host.strip("[]"), int(port), job)
+
+
+def assignments(replicas: int, address: str) -> list[dict[str, str]]:
+    """The variables that tell each replica of a new job its place."""
+    job = os.urandom(8).hex()
+    return [{variables.REPLICA: f"{index} {address} {job}"} for index in range(replicas)]
 
 
 def find_topology(spec: TaskSpec) -> Topology:
@@ -59,15 +68,17 @@ def find_topology(spec: TaskSpec) -> Topology:
 def assigned_topology(replicas: int) -> Topology:
     if variables.REPLICA not in os.environ:
         raise Problem("it was compiled for ssh hosts. Start it with `trainpool run`.")
-    index, address = os.environ[variables.REPLICA].split()
-    return topology_at(int(index), replicas, address)
+    index, address, job = os.environ[variables.REPLICA].split()
+    return topology_at(int(index), replicas, address, job)
 
 
 def _from_torchrun_variables() -> Topology:
     names = ("NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT")
+    # The launcher step makes a token for each job. Whoever holds the port must not learn it.
+    job = hashlib.sha256(os.environ.get(variables.TOKEN, "").encode()).hexdigest()[:16]
     try:
         index, replicas, host, port = (os.environ[f"PET_{name}"] for name in names)
-        return Topology(int(index), int(replicas), host, int(port))
+        return Topology(int(index), int(replicas), host, int(port), job)
     except (KeyError, ValueError) as error:
         raise Problem(
             f"its pod lacks torchrun's variables ({error!r}). Set `kubeflow.runtime` to one with "
@@ -82,9 +93,8 @@ def _from_cluster_spec() -> Topology:
         if task["type"] == "chief":
             return Topology()
         index = {"workerpool0": 0, "workerpool1": 1}[task["type"]] + int(task["index"])
-        return topology_at(
-            index, 1 + len(cluster.get("workerpool1", [])), cluster["workerpool0"][0]
-        )
+        replicas, job = 1 + len(cluster.get("workerpool1", [])), os.getenv("CLOUD_ML_JOB_ID", "")
+        return topology_at(index, replicas, cluster["workerpool0"][0], job)
     except (LookupError, TypeError, ValueError) as error:
         raise Problem(
             f"CLUSTER_SPEC does not describe a primary and a worker pool ({error!r}). This command "

@@ -1,6 +1,7 @@
 """Turn a compiled Vertex job into the commands and variables that Vertex would start."""
 
 import json
+import secrets
 
 from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.containers import expand_env
@@ -16,7 +17,7 @@ def replicas(execution: Execution, address: str) -> list[Command]:
     # With one replica, Vertex calls it the chief and sets no rank variables.
     names = ["chief"] if count == 1 else [f"workerpool{n}" for n in range(len(pools))]
     cluster = {name: [address] * p["replica_count"] for name, p in zip(names, pools, strict=True)}
-    shared = {**base, "CLOUD_ML_JOB_ID": "0", "CLOUD_ML_PROJECT_ID": "0"}
+    shared = {**base, "CLOUD_ML_JOB_ID": str(secrets.randbits(63)), "CLOUD_ML_PROJECT_ID": "0"}
     if prefix := job.get("base_output_directory", {}).get("output_uri_prefix"):
         folder = prefix.rstrip("/")
         shared["AIP_MODEL_DIR"] = f"{folder}/model/"
