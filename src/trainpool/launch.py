@@ -142,7 +142,6 @@ def on_hosts(
         cwd=copy if sync_dir else os.getcwd(),
         env=env,
         max_restarts=script.policy.max_restarts,
-        keep_both=True,
     )
     paths = [(os.getcwd(), path)] if path and not sync_dir else []
     with Hosts(hosts, access, write) as connections:

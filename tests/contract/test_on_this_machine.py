@@ -3,6 +3,7 @@ import pytest
 import trainpool
 from tests import contract
 from tests.rigs.marks import repeats
+from tests.rigs.network import require_namespaces
 
 pytestmark = pytest.mark.slow
 UNEVEN = {
@@ -41,6 +42,14 @@ def test_vertex_rehearsal(settings, nprocs):
     plan = trainpool.compile(contract.PIPELINE, config, "vertex.yaml")
     assert [task.runs_as for task in plan.tasks] == ["job"] * 3
     contract.check(trainpool.run("vertex.yaml", None, {"text": contract.TEXT}).outputs, nprocs)
+
+
+@pytest.mark.repeat
+def test_kubeflow_rehearsal():
+    require_namespaces()
+    config = {"target": "kubeflow", "distributed_training": contract.block(replicas=2)}
+    trainpool.compile(contract.PIPELINE, config, "kubeflow.yaml")
+    contract.check(trainpool.run("kubeflow.yaml", None, {"text": contract.TEXT}).outputs, [1, 1])
 
 
 @pytest.mark.gpu

@@ -1,18 +1,28 @@
-"""Keep the user's own folders from a rehearsal, so that it has only what travelled."""
+"""Keep the user's own folders and shell from a rehearsal, so that it has only what travelled."""
 
 import functools
 import json
 import os
-from collections.abc import Collection
+import re
+import site
+from collections.abc import Collection, Mapping
 from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from trainpool.runtime.group.supervisor import Command
+from trainpool.targets.execution import REHEARSED
 
 # These stand for what the image has.
 _IN_THE_IMAGE = ("kfp", "torch")
+# How this machine runs Python and torch, and reaches the network.
+_OF_THE_MACHINE = re.compile(
+    r"_?TRAINPOOL_\w+|PATH|TMPDIR|LANG|LC_\w+|LD_(LIBRARY_PATH|PRELOAD)|DYLD_\w+|CC|CXX"
+    r"|PYTHON(HOME|UNBUFFERED|NOUSERSITE|DONTWRITEBYTECODE|PYCACHEPREFIX)|(OMP|MKL)_NUM_THREADS"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(HOME|DEVICE_ORDER)|HF_(ENDPOINT|HUB_OFFLINE)"
+    r"|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+)
 _SITE = """\
 import sys
 hidden = {hidden!r}
@@ -31,15 +41,24 @@ def isolated(command: Command, record: Path, packages: Collection[str]) -> Comma
     entries = filter(os.path.isabs, command.env.get("PYTHONPATH", "").split(os.pathsep))
     path = [entry for entry in entries if any(Path(entry).glob("*.dist-info"))]
     wanted = {canonicalize_name(name) for name in [*packages, *_IN_THE_IMAGE]}
-    hidden = [each for name, own in _editable().items() if name not in wanted for each in own]
+    hidden = [each for name, ways in _editable().items() if name not in wanted for each in ways]
     if hidden:
-        site = record / ".site"
-        site.mkdir()
-        (site / "sitecustomize.py").write_text(_SITE.format(hidden=[*hidden, str(site)]), "utf-8")
-        path.insert(0, str(site))
+        (own := record / ".site").mkdir()
+        (own / "sitecustomize.py").write_text(_SITE.format(hidden=[*hidden, str(own)]), "utf-8")
+        path.insert(0, str(own))
     (record / "work").mkdir()
-    env = {**command.env, "PYTHONPATH": os.pathsep.join(path)}
-    return Command(command.arguments, env, str(record / "work"))
+    env = {name: value for name, value in command.env.items() if _OF_THE_MACHINE.fullmatch(name)}
+    env |= {**_new_home(record / ".home", command.env), "PYTHONPATH": os.pathsep.join(path)}
+    return Command(command.arguments, {**env, REHEARSED: "1"}, str(record / "work"))
+
+
+def _new_home(folder: Path, shell: Mapping[str, str]) -> dict[str, str]:
+    """The user's has logins. Only packages and downloaded models are taken from it."""
+    folder.mkdir()
+    cache = shell.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    hub = shell.get("HF_HUB_CACHE") or f"{shell.get('HF_HOME') or f'{cache}/huggingface'}/hub"
+    env = {"HOME": str(folder), "HF_HUB_CACHE": os.path.abspath(os.path.expanduser(hub))}
+    return {**env, "PYTHONUSERBASE": site.getuserbase()} if site.ENABLE_USER_SITE else env
 
 
 @functools.cache

@@ -41,8 +41,6 @@ class SshJob:
     cwd: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = 0
-    # Whether a file that differs from an earlier replica's is kept under another name.
-    keep_both: bool = False
 
 
 def new_folder(access: Access) -> str:
@@ -159,7 +157,7 @@ class SshGroup:
                 pool.submit(fetch, connection, part)
             why = self._hosts.listed(self._hosts.collect(self._connections, None)[1])
             if not why:
-                transfer.merge(parts, str(destination), _LOG.warning, job.keep_both)
+                transfer.merge(parts, str(destination), _LOG.warning, keep_both=True)
                 for connection in self._connections:
                     connection.send("received")
                 return verdict

@@ -152,7 +152,7 @@ def _run_job(
             processes.on_stop_signal(signals.append)
             job.delete()
         if verdict.code == 0:
-            relay.publish()
+            relay.publish(warn)
         elif monitor.fault_of_kind or (monitor.shortage and has_fallback):
             processes.on_stop_signal(_stop)
             for number in signals:

@@ -7,8 +7,8 @@ import hashlib
 import http.client
 import json
 import os
-import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -39,6 +39,13 @@ class _PodStep(artifacts.TransferredStep):
         self._topology, self._inputs = find_topology(spec), request["inputs"]
         self._admission, self._orphaned, self._dismissed = admission, False, False
         self._outputs = transfer.Changes(artifacts.output_folders(self.executor_input))
+        self._id: str | None = request.get("id")
+        self._abandon: Callable[[], None] = lambda: os._exit(1)
+
+    @property
+    def job_id(self) -> str:
+        """In a rehearsal, the replicas' paths may differ."""
+        return self._id or super().job_id
 
     def prepare(self) -> Environment:
         try:
@@ -61,7 +68,8 @@ class _PodStep(artifacts.TransferredStep):
                     spec.task, self.job_id, topology, nproc, spec.policy, self, scratch, self._watch
                 )
             verdict = self.explained(verdict)
-            _exit_on_sigterm()
+            _exit_on_stop_signal()
+            self._abandon = lambda: os._exit(1)
             if verdict.code == 0:
                 files = transfer.Transfer(self._outputs.since())
                 self._ask("outputs", files.length, files.send).close()
@@ -101,14 +109,16 @@ class _PodStep(artifacts.TransferredStep):
             on_orphaned()
 
         processes.in_thread(watch)
+        self._abandon = on_orphaned
+        processes.on_parent_death(lambda: self._abandon())
 
     def _ask(self, route: str, *body: Any, **options: Any) -> Any:
         return _ask(f"{route}/{self._topology.index}/{self._admission}", *body, **options)
 
 
-def _exit_on_sigterm() -> None:
+def _exit_on_stop_signal() -> None:
     """A container's first process ignores a signal for which it has no handler."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+    processes.on_stop_signal(lambda number: os._exit(128 + number))
 
 
 def _ask(route: str, length: int = 0, send: Any = None, timeout_s: float = 120) -> Any:
@@ -126,10 +136,10 @@ def _ask(route: str, length: int = 0, send: Any = None, timeout_s: float = 120) 
     return reply
 
 
-def main(unpacked_in: str) -> None:
-    _exit_on_sigterm()
+def main(unpacked_in: str | None = None) -> None:
+    _exit_on_stop_signal()
     try:
-        work = _ask("work").read()
+        work = _ask(f"work/{os.environ.get('PET_NODE_RANK', 0)}").read()
         while not (admission := _ask("admission").read()):
             pass
     except (Problem, *_BROKEN) as error:
@@ -143,6 +153,7 @@ def main(unpacked_in: str) -> None:
     number, ran_s = map(int, admission.split())
     if ran_s and (limit_s := spec.policy.timeout_s):
         spec = replace(spec, policy=replace(spec.policy, timeout_s=max(limit_s - ran_s, 1)))
+    unpacked_in = unpacked_in or tempfile.mkdtemp(prefix="trainpool-")
     for name, text in request["certificates"].items():
         os.environ[name] = os.path.join(unpacked_in, f"{name}.pem")
         with open(os.environ[name], "w", encoding="latin-1") as file:

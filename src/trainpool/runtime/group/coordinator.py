@@ -84,32 +84,28 @@ class Coordinator:
         self._said: set[str] = set()
         self._usage, self._slow_rank, self._gpu_use = Usage(), SlowRank(), GpuUse()
         self._begin_joining()
-        self._server = self._listen() if spec.topology.replicas > 1 else None
+        self._server = contextlib.ExitStack()
+        if spec.topology.replicas > 1:
+            self._listen()
         # The primary's own replica joins like any other, through a private pair of sockets.
         self.own_end, other_end = socket.socketpair()
         Channel(other_end, self._receive)
         self.thread = in_thread(self._run)
 
-    def _listen(self) -> socket.socket:
+    def _listen(self) -> None:
         topology = self._spec.topology
         try:
             server = network.reserve(topology.loopback, topology.port)
-            server.listen(1024)
+            self._server.enter_context(network.serving(server, self._accept))
         except OSError as error:
             why = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise Problem(
                 f"the primary cannot listen on port {topology.port}: {why}. "
                 "Stop the program that holds it, or choose another port."
             ) from None
-        in_thread(self._accept, server)
-        return server
 
-    def _accept(self, server: socket.socket) -> None:
-        while server.fileno() >= 0:
-            try:
-                Channel(server.accept()[0], self._receive, self._spec.silence_s)
-            except OSError:
-                time.sleep(0.1)
+    def _accept(self, connection: socket.socket, _address: object) -> None:
+        Channel(connection, self._receive, self._spec.silence_s)
 
     def _receive(self, channel: Channel, message: Message) -> None:
         self._inbox.put((channel, message))
@@ -125,14 +121,11 @@ class Coordinator:
         except Exception:  # Were this thread to die unseen, every replica would wait for ever.
             self._end(Verdict(1, f"trainpool's runtime failed:\n{traceback.format_exc()}"))
         size = self._spec.topology.replicas
-        unheard = self._server and len(self._replicas) < size and not self._world_size
+        unheard = size > 1 and len(self._replicas) < size and not self._world_size
         since = time.monotonic()
         while time.monotonic() - since < _LINGER_S and (self._replicas or unheard):
             self._take_one()
-        if self._server:
-            with contextlib.suppress(OSError):
-                self._server.shutdown(socket.SHUT_RDWR)
-            self._server.close()
+        self._server.close()
 
     def _take_one(self) -> None:
         try:

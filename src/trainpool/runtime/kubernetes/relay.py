@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 import http.server
 import json
@@ -17,7 +18,6 @@ from typing import Any
 from ..errors import Problem
 from ..specs.verdict import Verdict
 from ..system import network, transfer
-from ..system.logs import say
 from ..system.processes import in_thread
 
 
@@ -36,9 +36,13 @@ class Reports:
 
 class Relay:
     def __init__(
-        self, texts: Mapping[str, bytes], inputs: Sequence[str], outputs: Sequence[str]
+        self,
+        texts: Mapping[str, bytes],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        loopback: bool = False,
     ) -> None:
-        """`texts` holds the answers that are the same for every pod, by route."""
+        """`texts` holds fixed answers: by route for every pod, or by ROUTE/INDEX for one."""
         self.token = os.urandom(24).hex()
         self.changed = threading.Event()
         self.over = False
@@ -46,10 +50,15 @@ class Relay:
         # Pods that asked before this time may start, and belong to this admission.
         self._open = 0.0, 0
         self._texts, self._inputs, self._outputs = texts, inputs, outputs
-        self._server = network.reserve(loopback=False)
-        self._server.listen(1024)
-        self.port = self._server.getsockname()[1]
-        in_thread(self._accept)
+        self._server = contextlib.ExitStack()
+        self.port = self._server.enter_context(
+            network.serving(network.reserve(loopback), functools.partial(in_thread, self._serve))
+        )
+
+    def close(self) -> None:
+        self.over = True
+        self.changed.set()
+        self._server.close()
 
     @property
     def reports(self) -> Reports:
@@ -62,11 +71,11 @@ class Relay:
         self.discard()
         self._admissions.append(Reports(ran_s))
 
-    def publish(self) -> None:
+    def publish(self, warn: Callable[[str], None]) -> None:
         reports = self.reports
         for number, folder in enumerate(self._outputs):
             parts = [self._staging(reports, index)[number] for index in sorted(reports.delivered)]
-            transfer.merge(parts, folder, lambda text: say(f"warning: {text}"))
+            transfer.merge(parts, folder, warn, keep_both=True)
 
     def discard(self) -> None:
         for reports in self._admissions:
@@ -76,11 +85,6 @@ class Relay:
     def _staging(self, reports: Reports, index: int) -> list[str]:
         """On the disk of their destination, so that publishing copies nothing."""
         return [os.path.join(folder, reports.incoming, str(index)) for folder in self._outputs]
-
-    def _accept(self) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                in_thread(self._serve, *self._server.accept())
 
     def _serve(self, connection: socket.socket, address: Any) -> None:
         with connection, contextlib.suppress(OSError):
@@ -112,7 +116,8 @@ class Relay:
             request.reply(200, files.length)
             files.send(request.connection.sendall)
             return
-        body, asked = self._texts.get(route, b""), time.monotonic()
+        body = self._texts.get(f"{route}/{index}") or self._texts.get(route, b"")
+        asked = time.monotonic()
         if route == "admission":
             self.changed.set()
             if self._wait(lambda: self._open[0] > asked):

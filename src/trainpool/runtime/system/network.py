@@ -7,6 +7,11 @@ import fcntl
 import ipaddress
 import socket
 import struct
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .processes import in_thread
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
@@ -36,6 +41,28 @@ def reserve(loopback: bool, port: int = 0) -> socket.socket:
         holder.close()
         raise
     return holder
+
+
+@contextlib.contextmanager
+def serving(server: socket.socket, take: Callable[[socket.socket, Any], object]) -> Iterator[int]:
+    """Listen on a reserved port, and call `take` for each connection, in one thread."""
+
+    def accept() -> None:
+        while server.fileno() >= 0:
+            try:
+                take(*server.accept())
+            except OSError:
+                time.sleep(0.1)
+
+    with server:
+        server.listen(1024)
+        in_thread(accept)
+        try:
+            yield server.getsockname()[1]
+        finally:
+            # Closing alone does not end a wait for connections.
+            with contextlib.suppress(OSError):
+                server.shutdown(socket.SHUT_RDWR)
 
 
 def host_of(address: tuple[str, int]) -> str:

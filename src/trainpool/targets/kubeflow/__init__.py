@@ -1,6 +1,8 @@
 """Kubeflow Pipelines: a job is a training job, made and followed by a light launcher step."""
 
+import logging
 from collections.abc import Container
+from contextlib import AbstractContextManager
 
 from trainpool.config.schema import KubeflowRuns
 from trainpool.config.settings import needed
@@ -12,7 +14,7 @@ from trainpool.planning.decision import Decision
 from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
-from trainpool.targets.execution import Execution
+from trainpool.targets.execution import Execution, Running
 from trainpool.targets.kubeflow import checks, expansion, hardware, pod, rehearsal, steps, workflow
 
 
@@ -63,8 +65,16 @@ class Kubeflow(Target):
     def alters(self, text: str, variables: Container[str]) -> str | None:
         return expansion.alteration(text, variables)
 
+    def execute(self, execution: Execution) -> AbstractContextManager[Running]:
+        text = "%s: rehearsed without the cluster's volumes, secrets and config maps"
+        logging.getLogger("trainpool").info(text, execution.task.name)
+        if execution.plan and execution.plan.runs_as == "job":
+            return rehearsal.as_pods(execution, self.replicas(execution, "")[0])
+        return super().execute(execution)
+
     def replicas(self, execution: Execution, address: str) -> list[Command]:
-        return rehearsal.replicas(execution, super().replicas(execution, address)[0], address)
+        (step,) = super().replicas(execution, address)
+        return [rehearsal.without_volumes(step, execution.home)]
 
     def client(self) -> Client:
         from trainpool.targets.kubeflow.client import KubeflowPipelines

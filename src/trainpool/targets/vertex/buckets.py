@@ -1,4 +1,4 @@
-"""Cloud Storage in a rehearsal: a folder for /gcs, and a watch for URIs that are taken for paths.
+"""Cloud Storage in a rehearsal: a watch for URIs that are taken for paths.
 
 To `open` and `mkdir`, gs://b/model is the relative path gs:/b/model. On Vertex, that is on the
 replica's own disk.
@@ -9,14 +9,13 @@ from __future__ import annotations
 import logging
 import os
 import re
-import subprocess
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainpool.errors import listing
 from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.specs.verdict import Verdict
+from trainpool.targets import mounts
 from trainpool.targets.execution import Execution, Running
 
 _LOG = logging.getLogger("trainpool")
@@ -48,36 +47,22 @@ def with_output_directory(commands: list[Command], uri: str, execution: Executio
     site.mkdir()
     text = _SITE.format(record=str(execution.record / _FOLDERS))
     (site / "sitecustomize.py").write_text(text, "utf-8")
-    mounting, about_mount = _mount(uri, execution)
-    _LOG.warning(
-        "%s: as on Vertex, AIP_MODEL_DIR and its siblings are URIs under %s, so code that gives "
-        "them to a Cloud Storage client writes to the real bucket. %s",
-        *(execution.task.name, uri, about_mount),
-    )
+    folder = execution.home / "gcs"
+    (folder / uri.split("/")[2]).mkdir(parents=True, exist_ok=True)
+    if mounts.are_allowed() or os.path.realpath("/gcs") == os.path.realpath(folder):
+        _LOG.info("%s: /gcs is %s here", execution.task.name, os.path.relpath(folder))
+    else:
+        _LOG.warning(
+            "%s: this machine allows no private mount, so code that rightly uses /gcs fails here. "
+            "To rehearse it, run: sudo ln -s %s /gcs",
+            *(execution.task.name, folder),
+        )
 
     def changed(command: Command) -> Command:
-        python, *rest = command.arguments
         path = os.pathsep.join(filter(None, [str(site), command.env.get("PYTHONPATH")]))
-        return Command([python, *mounting, *rest], {**command.env, "PYTHONPATH": path})
+        return replace(command, env={**command.env, "PYTHONPATH": path})
 
     return list(map(changed, commands))
-
-
-def _mount(uri: str, execution: Execution) -> tuple[list[str], str]:
-    """The arguments that make a Python see /gcs, and what to tell the user."""
-    if os.path.exists("/gcs"):
-        return [], "So may code that writes under /gcs, which this machine has."
-    folder, root = execution.home / "gcs", execution.record / ".root"
-    (folder / uri.split("/")[2]).mkdir(parents=True, exist_ok=True)
-    root.mkdir()
-    script = str(Path(__file__).with_name("gcs_mount.py"))
-    arguments = ["-I", "-S", script, str(folder.resolve()), str(root)]
-    if subprocess.run([sys.executable, *arguments, "-V"], capture_output=True).returncode:
-        return [], (
-            "This machine allows no private mount, so code that rightly uses /gcs fails here. To "
-            f"rehearse it, run: sudo ln -s {folder} /gcs"
-        )
-    return arguments, f"What is written under /gcs goes to {os.path.relpath(folder)}."
 
 
 @dataclass(frozen=True, eq=False)
