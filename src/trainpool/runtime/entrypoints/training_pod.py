@@ -65,7 +65,14 @@ class _PodStep(artifacts.TransferredStep):
                 lambda: {} if topology.index else metrics_log.latest(scratch)
             ):
                 verdict = run_replica(
-                    spec.task, self.job_id, topology, nproc, spec.policy, self, scratch, self._watch
+                    spec.task,
+                    self.job_id,
+                    topology,
+                    nproc,
+                    spec.policy,
+                    self,
+                    scratch,
+                    self._follow,
                 )
             verdict = self.explained(verdict)
             _exit_on_stop_signal()
@@ -92,7 +99,7 @@ class _PodStep(artifacts.TransferredStep):
         orphan_code = int(os.environ[variables.ORPHAN_CODE])
         return replace(verdict, code=orphan_code) if self._orphaned else verdict
 
-    def _watch(self, on_orphaned: Callable[[], None]) -> None:
+    def _follow(self, on_orphaned: Callable[[], None]) -> None:
         def watch() -> None:
             silence_s, heard = variables.peer_timeout_s(), time.monotonic()
             while time.monotonic() - heard < silence_s:
