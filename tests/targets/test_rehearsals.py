@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -13,7 +14,7 @@ from kfp import dsl, kubernetes
 import trainpool
 from tests.rigs.marks import repeats
 from tests.rigs.network import Host, require_namespaces
-from tests.rigs.processes import Started
+from tests.rigs.processes import Started, survivors
 from tests.samples.pipelines import IMAGE, config
 from trainpool.targets import mounts, private_root
 
@@ -123,6 +124,14 @@ def test_what_a_failed_pod_wrote_is_kept():
     with pytest.raises(trainpool.RunFailed, match="failed on rank 1.*ZeroDivisionError"):
         rehearse("if rank == '1': (model / 'half').touch(); 1 / 0")
     assert Path(".trainpool/runs/0001/train/outputs/model/half").exists()
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), *repeats((signal.SIGINT, 130))])
+def test_the_pods_end_with_the_run(number, code):
+    compile_for("kubeflow", replicas=2)
+    running = Started([sys.executable, *command("print('training'); time.sleep(600)")])
+    running.says("] training", 2).signal(number)
+    assert "Traceback" not in running.ends_with(code).output and not survivors()
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def kill_descendants(root: int) -> None:
 
 def on_stop_signal(action: Callable[[int], None]) -> dict[int, Any]:
     """Returns the earlier handlers. Under nohup, a hang-up is meant to be ignored."""
-    earlier = {
+    earlier: dict[int, Any] = {
         number: signal.signal(number, lambda received, _: action(received))
         # SIGTERM comes last, since `await_handlers` takes it for all.
         for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
