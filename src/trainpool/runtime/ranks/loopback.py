@@ -40,9 +40,12 @@ def _on_loopback(make: Any) -> Any:
             make(self, *positional, **named)
             return
         given.update(port=server.getsockname()[1], master_listen_fd=server.detach())
+        # In older versions libuv cannot take over a socket, and to try prints an error.
+        if sys.modules["torch"].__version__.startswith(("2.4.", "2.5.", "2.6.")):
+            given["use_libuv"] = False
         try:
             make(self, **given)
-        except NotImplementedError:  # In older versions, libuv cannot take over a socket.
+        except NotImplementedError:
             make(self, **{**given, "use_libuv": False})
 
     return __init__
