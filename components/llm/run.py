@@ -51,6 +51,7 @@ class Run:
 
     @classmethod
     def start(cls, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = storage.as_rehearsed(inputs)
         recipe = Recipe.from_inputs(inputs)
         _check(inputs, recipe)
         # KFP's executor turns on INFO for every library, and these would log each request.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,18 @@ _PATIENCE = timedelta(seconds=60)
 
 def is_remote(uri: str) -> bool:
     return "://" in uri
+
+
+def as_rehearsed(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A rehearsal reads its data from the real bucket, and exports to a folder of its own."""
+    if "TRAINPOOL_REHEARSAL" not in os.environ:
+        return inputs
+    rehearsal = json.loads(os.environ["TRAINPOOL_REHEARSAL"])
+    for name, value in rehearsal["reading"].items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
+    return {**inputs, "export_uri": inputs["export_uri"] and rehearsal["export"]}
 
 
 def open_store(uri: str, name: str) -> tuple[Any, str]:

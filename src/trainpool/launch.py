@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import json
 import logging
 import os
 import shutil
@@ -52,7 +52,7 @@ class _Recorded:
 
 def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology | None) -> Verdict:
     """All the replicas, or with `topology` one of a group that is started by hand."""
-    path = script_path(script)
+    path = script.path
     if path and not os.path.exists(path):
         raise InputError(f"{path}: no such file. For a module, use -m.")
     here = [script.nprocs[topology.index]] if topology else script.nprocs
@@ -68,8 +68,6 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
         os.environ[variables.RECORD_DIR] = str(record)
     if topology is None or topology.replicas == 1:
         script = replace(script, own_checkpoints=str(record / "checkpoints") if record else None)
-    else:
-        topology = replace(topology, job=f"{topology.job} {_contents(script)}")
     verdict = _concluded(
         script, lambda at: script.run_replica(topology, at) if topology else script.run_here(at)
     )
@@ -77,21 +75,6 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
     if log and log.exists():
         verdict = replace(verdict, report=f"{verdict.report}\nFull log: {os.path.relpath(log)}")
     return run.ended(verdict) if run else verdict
-
-
-def _contents(script: Script) -> str:
-    """Machines that have different scripts under one name are not of one job."""
-    paths = [script_path(script)]
-    if script.arguments[0] == "-m":
-        stem = script.arguments[1].replace(".", os.sep)
-        paths = [f"{stem}.py", f"{stem}/__main__.py"]
-    for path in filter(os.path.isfile, filter(None, paths)):
-        with contextlib.suppress(OSError):
-            data = Path(path).read_bytes()
-            # A program's first line names this machine's interpreter, and a binary its own build.
-            text = data.partition(b"\n")[2] if data.startswith(b"#!") else data
-            return "" if b"\0" in text else hashlib.sha256(text).hexdigest()[:16]
-    return ""
 
 
 def _concluded(script: Script, body: Callable[[str], Verdict]) -> Verdict:
@@ -110,17 +93,20 @@ def on_hosts(
     hosts: Sequence[Host],
     access: Access,
     sync_dir: Path | None,
+    exclude: Sequence[str] = (),
+    include: Sequence[str] = (),
 ) -> Verdict:
-    from trainpool.packaging import sources
+    from trainpool.packaging import absent, sources
     from trainpool.runtime.system.transfer import Entry
     from trainpool.ssh.checks import Needs
     from trainpool.ssh.hosts import Hosts
     from trainpool.ssh.job import SshGroup, SshJob, new_folder
 
-    folder, path, files = new_folder(access), script_path(script), []
+    folder, path, files = new_folder(access), script.path, []
     copy = f"{folder}/files"
     if sync_dir:
-        listing = sources.list_folder(sync_dir)
+        listing = sources.list_folder(sync_dir, exclude, include)
+        about = absent.describe(sync_dir, listing.left_out, listing.exclude, "--%s {}")
         if listing.note:
             _LOG.warning("--sync-dir %s", listing.note)
         files = [Entry(0, name, str(sync_dir / name)) for name in listing.files]
@@ -130,12 +116,17 @@ def on_hosts(
     processes.hold_stop_signals()
     run = _Recorded(script) if sync_dir else None
     results = run.folder.path / "results" if run else None
+    if run and "absent" in about:
+        # A file, since the names may be too many for a command.
+        (listed := run.folder.path / ".absent.json").write_text(json.dumps(about["absent"]))
+        files.append(Entry(1, "", str(listed)))
+        script = replace(script, absent=f"{folder}/absent.json")
     job = SshJob(
         task=script.name,
         entry="script",
         arguments=[script.encode()],
         folder=folder,
-        roots=[copy],
+        roots=[copy, f"{folder}/absent.json"],
         files=files,
         results=copy,
         destination=results,
@@ -151,8 +142,3 @@ def on_hosts(
     if results and results.exists():
         _LOG.info("the files that %s wrote are in %s", script.name, os.path.relpath(results))
     return run.ended(verdict) if run else verdict
-
-
-def script_path(script: Script) -> str | None:
-    first = script.arguments[0]
-    return first if first != "-m" and (script.is_python or "/" in first) else None

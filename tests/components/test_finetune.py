@@ -152,12 +152,18 @@ def test_from_and_to_s3(tiny, rows):
             "export_uri": "s3://bucket/out",
         }
         pipeline = pipeline_of(**{**rows, **places}, precision="bf16", strategy="fsdp")
+        run = host.wrap([BIN / "trainpool", "run", "p.yaml"])
+        secrets = {name: "s3/key" for name in env if name.startswith("AWS_")}
+        rehearsed = {"target": "kubeflow", "distributed_training": {**BLOCK, "secret_env": secrets}}
+        trainpool.compile(pipeline, rehearsed, "p.yaml")
+        Started(run, env).ends_with(0)
+        assert Path(".trainpool/runs/0001/finetune/export/adapter_config.json").exists()
+        assert "/bucket/out" not in server.output
         trainpool.compile(
             pipeline, {"distributed_training": {**BLOCK, "nproc_per_node": 2}}, "p.yaml"
         )
-        run = host.wrap([BIN / "trainpool", "run", "p.yaml"])
         Started(run, env).ends_with(0)
-        assert server.output.count("GET /bucket/base/model.safetensors") == 1
+        assert server.output.count("GET /bucket/base/model.safetensors") == 2
         config = host.call(
             lambda: s3.get_object(Bucket="bucket", Key="out/adapter_config.json")["Body"].read()
         )

@@ -284,6 +284,8 @@ def test_models_from_two_loops_and_a_condition_are_one_list_to_loop_over():
         return dsl.Collected(loaded.output)
 
     assert trainpool.run(whole, {}).outputs == {"Output": ["25", "35"]}
+    with pytest.raises(trainpool.InputError, match="cannot loop over artifacts"):
+        trainpool.plan(whole, {"target": "kubeflow"})
 
 
 def test_one_of_gives_the_model_of_the_branch_that_ran():

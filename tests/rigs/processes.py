@@ -14,8 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-# Inherited by everything that a test starts.
-OWNER = "STARTED_BY_TEST"
+# Inherited by everything that a test starts. A rehearsal passes on only names like this.
+OWNER = "TRAINPOOL_TEST_OWNER"
 # An upper bound for anything that is expected to happen. Tests wait for events, not for this.
 PATIENCE_S = float(os.environ.get("TRAINPOOL_TEST_PATIENCE_S", 240))
 

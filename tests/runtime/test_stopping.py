@@ -81,6 +81,10 @@ def test_while_launch_imports(module):
     interrupt_as_it_starts(trainpool(*COMMANDS["launch"], env=slow_start(module, "True")))
 
 
+def test_while_run_imports():
+    interrupt_as_it_starts(trainpool(*COMMANDS["run"], env=slow_start("kfp", "True")))
+
+
 @pytest.mark.parametrize("name", ["run unselected", "launch replicas", *repeats("run", "launch")])
 def test_where_the_main_thread_does_not_get_the_signal(name):
     interrupt_another_thread(trainpool(*COMMANDS[name]).says("training"))

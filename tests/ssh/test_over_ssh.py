@@ -114,6 +114,22 @@ def test_a_synced_folder_runs_and_its_results_come_back(cluster):
     assert is_clean(cluster)
 
 
+def test_code_that_looks_for_a_file_that_was_not_synced_stops(cluster):
+    script = ["my 'code'/train it.py", "print('has', os.path.exists('big'))"]
+    assert "--include big" in cluster.launch(*DIRECT, *script).ends_with(1).last_lines
+    for flag, has in (("--include", True), ("--exclude", False)):
+        assert f"has {has}" in cluster.launch(*DIRECT, flag, "big", *script).ends_with(0).stdout
+    assert is_clean(cluster)
+
+
+@pytest.mark.repeat
+def test_hosts_that_have_different_scripts_do_not_train(cluster):
+    for number, host in enumerate(cluster.hosts):
+        host.path("/root/train.py").write_text(f"print('version', {number})")
+    done = cluster.launch("--launcher", "direct", "train.py").ends_with(1)
+    assert "needs the same script" in done.last_lines and "version" not in done.stdout
+
+
 def test_every_problem_is_listed_before_anything_starts(cluster):
     stranger, bare = cluster.add_host(known=False), cluster.add_host(site_packages=False, port=2222)
     closed = cluster.network.add_host()

@@ -5,6 +5,7 @@ Each command imports what it needs when it runs, so that `--help` and `launch` s
 
 import errno
 import gc
+import os
 import sys
 
 import click
@@ -44,7 +45,15 @@ def cli() -> None:
     """Take a KFP training step from one machine to many with one config key."""
 
 
+def _on_dropped(dropped: "sys.UnraisableHookArgs") -> None:
+    """A Ctrl-C that comes during an import's callback would be printed, and then forgotten."""
+    if dropped.exc_type is KeyboardInterrupt:
+        os._exit(130)
+    sys.__unraisablehook__(dropped)
+
+
 def main() -> None:
+    sys.unraisablehook = _on_dropped
     # Importing kfp makes many lasting objects, which the collector would walk again and again.
     gc.set_threshold(100_000)
     outlive_readers()

@@ -98,6 +98,8 @@ def _duration(
 @_option(
     "--sync-dir", type=click.Path(path_type=Path), help="Copy this to the hosts, and run in it."
 )
+@_option("--exclude", multiple=True, metavar="PATTERN", help="Leave this of --sync-dir out.")
+@_option("--include", multiple=True, metavar="PATTERN", help="Copy this, though git ignores it.")
 @_option("--python", metavar="PATH", help="The interpreter on the hosts. Default: python3.")
 @_option("--ssh-config", type=click.Path(exists=True), help="In place of ~/.ssh/config.")
 @_option("--work-dir", metavar="DIR", help="Where copies go on the hosts. Default: /tmp.")
@@ -128,7 +130,8 @@ def launch(**given: Any) -> None:
         return
     script, env = flags.workload(), flags.variables()
     if flags.hosts:
-        verdict = launch.on_hosts(script, env, flags.hosts, flags.access(), flags.sync_dir)
+        copy = flags.sync_dir, flags.exclude, flags.include
+        verdict = launch.on_hosts(script, env, flags.hosts, flags.access(), *copy)
     else:
         verdict = launch.on_this_machine(script, env, flags.topology())
     if verdict.code:

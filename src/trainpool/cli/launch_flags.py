@@ -58,6 +58,8 @@ class Flags:
     env: tuple[str, ...]
     hostfile: Path | None
     sync_dir: Path | None
+    exclude: tuple[str, ...]
+    include: tuple[str, ...]
     python: str | None
     ssh_config: str | None
     work_dir: str | None
@@ -75,6 +77,8 @@ class Flags:
                 raise InputError(f"{_flag(one)} and {_flag(other)} exclude each other. Keep one.")
         for key in () if self.hostfile else self._given("sync_dir", *_ACCESS):
             raise InputError(f"{_flag(key)} is for --hostfile. Add that, or leave this out.")
+        if (self.exclude or self.include) and not self.sync_dir:
+            raise InputError("--exclude and --include are for --sync-dir. Add that, or drop them.")
         if not os.path.isabs(self.work_dir or "/"):
             raise InputError("--work-dir: give a full path, such as /scratch.")
 

@@ -197,7 +197,9 @@ def _needs_files_output(decision: Decision) -> bool:
     """A script has one of its own."""
     outputs = decision.task.component.get("outputDefinitions", {}).get("artifacts", {})
     is_script = "run_script" in decision.task.command and OUTPUT in outputs
-    return not is_script and any(ref.role in (SOURCE, PROJECT) for ref in decision.refs)
+    has_source = any(ref.role in (SOURCE, PROJECT) for ref in decision.refs)
+    # Two replicas may write an output that is one file.
+    return not is_script and bool(has_source or (decision.is_job and outputs))
 
 
 def _inline(task: Task, ref: ArchiveRef, archive: Archive | None) -> ArchiveRef:

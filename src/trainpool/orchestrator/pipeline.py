@@ -42,7 +42,7 @@ from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
 from trainpool.runtime.step.placeholders import Resolver
 from trainpool.runtime.step.project import SCRIPT, SOURCE
 from trainpool.runtime.step.workload import USED
-from trainpool.runtime.system.processes import on_stop_signal
+from trainpool.runtime.system.processes import heeding_signals, on_stop_signal
 from trainpool.targets import get_target
 from trainpool.targets.client import described
 from trainpool.targets.execution import Execution, Running
@@ -121,7 +121,7 @@ class _Orchestrator:
         outputs = None
         with contextlib.closing(self._folder), self._passing_stops_on():
             try:
-                outputs = self._walker.run(self._arguments)
+                outputs = heeding_signals(lambda: self._walker.run(self._arguments))
             except Cancelled:
                 pass
             except OSError as error:

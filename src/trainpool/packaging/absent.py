@@ -18,7 +18,9 @@ _BY_PRODUCT = re.compile(
 )
 
 
-def describe(folder: Path, left_out: Mapping[str, str], exclude: Sequence[str]) -> dict[str, Any]:
+def describe(
+    folder: Path, left_out: Mapping[str, str], exclude: Sequence[str], key: str = "%s: [{}]"
+) -> dict[str, Any]:
     """`absent` has the remedy for each name, and `exclude` the patterns for the runtime's `re`."""
     excluded, absent = sources.matching(exclude), {}
     for name, why in left_out.items():
@@ -28,10 +30,10 @@ def describe(folder: Path, left_out: Mapping[str, str], exclude: Sequence[str]) 
         names = list(itertools.islice(found, _LISTED + 1))
         if names[_LISTED:]:
             names = [f"{name.rstrip('/')}/"]
-        fix = "To send it: include: [{}]"
+        fix = f"To send it: {key % 'include'}"
         if why == sources.LEADS_OUTSIDE:
             fix = "Put the file itself there"
-        remedy = f"{why}. {fix}. If the code is meant to do without it: exclude: [{{}}]"
+        remedy = f"{why}. {fix}. If the code is meant to do without it: {key % 'exclude'}"
         absent |= {each: remedy for each in names if not _is_no_input(folder, each)}
     patterns = [[p.regex.pattern, p.include] for p in excluded.patterns if p.include is not None]  # type: ignore[attr-defined]
     return {key: value for key, value in (("absent", absent), ("exclude", patterns)) if value}

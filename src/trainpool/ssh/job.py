@@ -67,10 +67,7 @@ class SshGroup:
             _, problems = self._hosts.collect(self._connections, None)
             if problems:
                 return Verdict(1, f"{job.task} failed to start:{self._hosts.listed(problems)}")
-            verdict = self._train(job)
-            if verdict.code or not job.destination:
-                return verdict
-            return self._fetch(job, job.destination, verdict)
+            return self._train(job)
         except Stopped as ended:
             return Verdict(128 + ended.by, f"{job.task} was stopped by {ended.by.name}.")
 
@@ -124,8 +121,14 @@ class SshGroup:
         # Only the primary's verdict has a world size; others may be a lone machine's view.
         heard = sorted(verdicts.values(), key=lambda each: (not each.code, not each.world_size))
         verdict = next(iter(heard), Verdict(1))
-        if not verdict.code and not lost and len(verdicts) == len(self._connections):
-            return verdict
+        has_all = not lost and len(verdicts) == len(self._connections)
+        if has_all and not verdict.code:
+            return self._fetch(job, job.destination, verdict) if job.destination else verdict
+        # After a signal, the user waits for no transfer.
+        if has_all and holding and job.destination and not self._signal:
+            brought = f"Its files were brought back to {os.path.relpath(job.destination)}."
+            fetched = self._fetch(job, job.destination, replace(verdict, code=0, report=brought))
+            return replace(verdict, report=f"{verdict.report}\n{fetched.report}")
         lines = [verdict.report] if verdict.report else []
         for connection, text in lost.items():
             place = f"replica {self._connections.index(connection)} ({connection.host.label})"
@@ -157,7 +160,7 @@ class SshGroup:
                 pool.submit(fetch, connection, part)
             why = self._hosts.listed(self._hosts.collect(self._connections, None)[1])
             if not why:
-                transfer.merge(parts, str(destination), _LOG.warning, keep_both=True)
+                transfer.merge(parts, str(destination), _LOG.warning)
                 for connection in self._connections:
                     connection.send("received")
                 return verdict

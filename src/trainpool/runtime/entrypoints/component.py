@@ -38,7 +38,7 @@ def _run(scratch: str, refs: str, command: list[str]) -> int:
             raise Problem("pip could not install its requirements.")
     kept = kept_files.KeptFiles(project, kept_files.destination(project, given["outputs"]), 0)
     site = os.path.join(scratch, "site")
-    watching = project.absent and file_use.install(site, None, [], project.absent)
+    watching = file_use.install(site, None, [], project.absent) if project.absent else None
     import_path = filter(None, [watching, *project.import_path, os.environ.get("PYTHONPATH")])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(import_path)}
     child = subprocess.Popen(command, env=env, cwd=project.folder)

@@ -22,7 +22,7 @@ from ..kubernetes.monitor import Monitor
 from ..kubernetes.relay import Relay
 from ..specs.task import FROM_TEXT, Policy, TaskSpec
 from ..specs.verdict import Verdict
-from ..step import artifacts
+from ..step import artifacts, kept_files
 from ..step.project import ArchiveRef, bad_archive, open_archive
 from ..step.workload import parse_executor_input
 from ..system import bootstrap, processes, transfer
@@ -153,6 +153,8 @@ def _run_job(
             job.delete()
         if verdict.code == 0:
             relay.publish(warn)
+            kept_files.gather(executor_input["outputs"], warn)
+            kept_files.keep_seconds(executor_input["outputs"])
         elif monitor.fault_of_kind or (monitor.shortage and has_fallback):
             processes.on_stop_signal(_stop)
             for number in signals:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from .. import variables
@@ -35,6 +35,8 @@ class Script:
     # The user's choice, and the place for checkpoints without one.
     checkpoint_dir: str | None = None
     own_checkpoints: str | None = None
+    # A JSON file with the remedy for each file that a copy of the user's folder lacks.
+    absent: str | None = None
     # The same for a primary that is started again.
     run: str = field(default_factory=lambda: os.urandom(8).hex())
 
@@ -47,7 +49,28 @@ class Script:
         text = json.dumps([self.name, self.arguments[1:]])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    @property
+    def path(self) -> str | None:
+        first = self.arguments[0]
+        return first if first != "-m" and (self.is_python or "/" in first) else None
+
+    def _contents(self) -> str:
+        """Machines that have different scripts under one name are not of one job."""
+        paths = [self.path]
+        if self.arguments[0] == "-m":
+            stem = self.arguments[1].replace(".", os.sep)
+            paths = [f"{stem}.py", f"{stem}/__main__.py"]
+        for path in filter(os.path.isfile, filter(None, paths)):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                data = file.read()
+                # A first line names this machine's interpreter, and a binary is its own build.
+                text = data.partition(b"\n")[2] if data.startswith(b"#!") else data
+                return "" if b"\0" in text else hashlib.sha256(text).hexdigest()[:16]
+        return ""
+
     def run_replica(self, topology: Topology, scratch: str) -> Verdict:
+        if topology.replicas > 1:
+            topology = replace(topology, job=f"{topology.job} {self._contents()}")
         nproc, workload = self.nprocs[topology.index], _Workload(self, scratch)
         return run_replica(
             self.name, self.key, topology, nproc, self.policy, workload, scratch, logs_usage=False
@@ -66,15 +89,22 @@ class _Workload:
         self._script, self._scratch = script, scratch
         self._used = os.path.join(scratch, "used")
         self._training: Training | None = None
+        self._site = ""
 
     def prepare(self) -> Environment:
-        if not self._script.checkpoint_dir:
+        script, absent = self._script, {}
+        if not (script.checkpoint_dir or script.absent):
             return Environment(sys.executable, dict(os.environ))
         from ..step import checkpoint_dir, file_use  # Late, since most launches need neither.
 
-        own = [self._scratch, checkpoint_dir.mounted(self._script.checkpoint_dir)]
-        site = file_use.install(os.path.join(self._scratch, "site"), self._used, own, {})
-        return Environment(sys.executable, dict(os.environ), [site])
+        if script.absent:
+            with open(script.absent) as file:
+                absent[os.getcwd()] = json.load(file)
+        own, log = [self._scratch], None
+        if script.checkpoint_dir:
+            own, log = [*own, checkpoint_dir.mounted(script.checkpoint_dir)], self._used
+        self._site = file_use.install(os.path.join(self._scratch, "site"), log, own, absent)
+        return Environment(sys.executable, dict(os.environ), [self._site])
 
     def checkpoints(self) -> Checkpoints | None:
         script = self._script
@@ -92,7 +122,11 @@ class _Workload:
         return None
 
     def refusal(self) -> str:
-        return ""
+        if not self._site:
+            return ""
+        from ..step import file_use
+
+        return file_use.refusal(self._site)
 
     def command(self, rank: int, folder: str) -> list[str]:
         return [*[sys.executable, "-u"] * self._script.is_python, *self._script.arguments]

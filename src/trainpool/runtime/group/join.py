@@ -91,8 +91,8 @@ class Connector:
             raise Problem(
                 f"the primary at {topology.address} belongs to another job "
                 f"({answer.get('task')}, on {answer.get('replicas')} replicas). Stop that job, or "
-                "give this one its own port. By hand, give every machine the same script, "
-                "arguments and --job-id."
+                "give this one its own port. With `launch`, every machine needs the same script "
+                "and arguments, and by hand the same --job-id."
             )
         # A proxy accepts and then hangs up for as long as the primary is not there.
         if answer.get("reason") == CLOSED:

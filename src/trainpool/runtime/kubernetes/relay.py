@@ -75,7 +75,7 @@ class Relay:
         reports = self.reports
         for number, folder in enumerate(self._outputs):
             parts = [self._staging(reports, index)[number] for index in sorted(reports.delivered)]
-            transfer.merge(parts, folder, warn, keep_both=True)
+            transfer.merge(parts, folder, warn)
 
     def discard(self) -> None:
         for reports in self._admissions:

@@ -130,7 +130,8 @@ def beside_outputs(executor_input: Mapping[str, Any]) -> Checkpoints:
 def mounted(folder: str) -> str:
     path = local_path(folder)
     stand_in = os.environ.get(variables.GCS_ROOT)
-    if stand_in and path.startswith(("/gcs/", "/mnt/nfs/")) and not os.path.isdir(path):
+    is_missing = path.startswith(("/gcs/", "/mnt/nfs/")) and not os.path.isdir(path)
+    if stand_in and (is_missing or folder.startswith("gs://")):
         return os.path.join(stand_in, path.removeprefix("/gcs/").lstrip("/"))
     return os.path.abspath(os.path.expanduser(path))
 

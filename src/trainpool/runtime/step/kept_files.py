@@ -64,6 +64,16 @@ class KeptFiles:
         return states
 
 
+def keep_seconds(outputs: Mapping[str, Any]) -> None:
+    """A second version of an output that is one file lies beside it, where KFP would leave it."""
+    if listed := outputs.get("artifacts", {}).get(BESIDE_OUTPUTS):
+        folder = local_path(listed["artifacts"][0]["uri"])
+        for artifact in artifacts_in(outputs):
+            for path in glob.glob(f"{glob.escape(local_path(artifact['uri']))}.replica-*"):
+                os.makedirs(folder, exist_ok=True)
+                shutil.move(path, folder)
+
+
 def gather(outputs: Mapping[str, Any], warn: Callable[[str], None]) -> None:
     uris = [outputs["outputFile"], *(artifact["uri"] for artifact in artifacts_in(outputs))]
     folders = {*uris[1:], *map(os.path.dirname, uris)}

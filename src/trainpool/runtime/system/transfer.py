@@ -145,10 +145,8 @@ def is_under(path: str, folders: Iterable[str]) -> bool:
     return any(f"{os.path.normpath(path)}/".startswith(f"{f.rstrip('/')}/") for f in folders)
 
 
-def merge(
-    parts: Sequence[str], into: str, warn: Callable[[str], None], keep_both: bool = True
-) -> None:
-    """Move each replica's files into one folder. Where two differ, the earlier replica's wins."""
+def merge(parts: Sequence[str], into: str, warn: Callable[[str], None]) -> None:
+    """Move each replica's files into one folder. Of two that differ, the first keeps the name."""
     taken: set[str] = set()
     for index, part in enumerate(parts):
         differing = []
@@ -161,9 +159,10 @@ def merge(
                 shutil.move(source, path)
             elif not filecmp.cmp(source, path, shallow=False):
                 differing.append(name)
-                if keep_both:
-                    shutil.move(source, f"{path}.replica-{index}")
+                shutil.move(source, f"{path}.replica-{index}")
         if differing:
             names = ", ".join(differing[:3]) + (", ..." if differing[3:] else "")
-            fate = f"its own end in .replica-{index}" if keep_both else "the earlier one's are kept"
-            warn(f"replica {index} and an earlier one wrote different bytes to {names}; {fate}")
+            warn(
+                f"replica {index} and an earlier one wrote different bytes to {names}; its own end "
+                f"in .replica-{index}"
+            )

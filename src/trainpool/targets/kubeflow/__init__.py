@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 from trainpool.config.schema import KubeflowRuns
 from trainpool.config.settings import needed
+from trainpool.errors import InputError
 from trainpool.ir.archives import Carrier, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
@@ -24,7 +25,7 @@ class Kubeflow(Target):
         "which kinds of job the cluster has, and which the run's account may create",
         "that nodes, images, secrets and volumes exist, and that all pods can mount the volumes",
     )
-    is_cloud = True
+    is_cloud = keeps_only_outputs = True
     job_keys = ("service_account", "kubeflow.queue")
     fallbacks_note = (
         "the launcher step tries the next fallback when pods get no room by join_timeout"
@@ -64,6 +65,14 @@ class Kubeflow(Target):
 
     def alters(self, text: str, variables: Container[str]) -> str | None:
         return expansion.alteration(text, variables)
+
+    def check_pipeline(self, pipeline: Pipeline) -> list[str]:
+        for task in (task for task in pipeline.tasks if "artifactIterator" in task.spec):
+            raise InputError(
+                f"task {task.path}: Kubeflow Pipelines cannot loop over artifacts. Give the whole "
+                "list to one task, or loop over their URIs as parameters."
+            )
+        return []
 
     def execute(self, execution: Execution) -> AbstractContextManager[Running]:
         text = "%s: rehearsed without the cluster's volumes, secrets and config maps"

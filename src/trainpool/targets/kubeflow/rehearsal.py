@@ -114,7 +114,7 @@ class _Job:
             return verdict
         # A cluster would lose these, but they may show what went wrong.
         parts = [str(disk / "files/outputs") for disk in self._disks]
-        transfer.merge(parts, self._outputs, self._warn, keep_both=True)
+        transfer.merge(parts, self._outputs, self._warn)
         if verdict.code:
             return verdict
         why = reports.problem or "the outputs of a replica did not arrive"

@@ -21,8 +21,6 @@ from trainpool.targets.execution import Execution, Running
 _LOG = logging.getLogger("trainpool")
 _REMEDY = 'Where a path is needed, use the bucket\'s mount: uri.replace("gs://", "/gcs/", 1).'
 _NOT_FOUND = re.compile(r"No such file|not exist|nonexistent|non-existent|NotFound", re.IGNORECASE)
-# The runtime names these before it removes its copy of the source.
-_THROWN_AWAY = re.compile(r"are thrown away: (.*)\. To keep them")
 _FOLDERS = ".uri-folders"
 # Notes where such folders are made, since ranks may change their working directory.
 _SITE = """\
@@ -96,10 +94,8 @@ class Watched:
         noted = (record / _FOLDERS).read_bytes() if (record / _FOLDERS).exists() else b""
         folders = [Path(os.fsdecode(name)) for name in noted.split(b"\0") if name]
         folders.append(Path(self.execution.command.cwd or record, "gs:"))
+        # What it wrote into its copy of the source is kept among these.
+        folders += record.glob("outputs/**/gs:")
         # A library may leave an empty folder behind, and write to the bucket all the same.
         files = ((at, path) for at in folders for path in at.rglob("*") if path.is_file())
-        lost = {str(path.relative_to(at.parent)) for at, path in files}
-        with (record / "output.log").open(errors="replace") as log:
-            for found in filter(None, map(_THROWN_AWAY.search, log)):
-                lost.update(name for name in found[1].split(", ") if "gs:/" in name)
-        return sorted(lost)
+        return sorted({str(path.relative_to(at.parent)) for at, path in files})
