@@ -15,7 +15,8 @@ from tests.rigs.project import write_files
 from tests.samples.pipelines import IMAGE, config
 from trainpool.components import builder, finetune, script_component
 from trainpool.ir.loading import from_object
-from trainpool.runtime.step.checkpoint_dir import Key, Training
+from trainpool.runtime.step.checkpoint_dir import Training
+from trainpool.runtime.step.checkpoint_key import Key
 from trainpool.runtime.step.install import split_prelude
 
 

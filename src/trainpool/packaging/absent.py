@@ -22,7 +22,8 @@ def describe(
     folder: Path, left_out: Mapping[str, str], exclude: Sequence[str], key: str = "%s: [{}]"
 ) -> dict[str, Any]:
     """`absent` has the remedy for each name, and `exclude` the patterns for the runtime's `re`."""
-    excluded, absent = sources.matching(exclude), {}
+    excluded = sources.matching(exclude)
+    absent: dict[str, str] = {}
     for name, why in left_out.items():
         if why not in (sources.IGNORED, sources.LEADS_OUTSIDE, CONFIG):
             continue
@@ -35,7 +36,7 @@ def describe(
             fix = "Put the file itself there"
         remedy = f"{why}. {fix}. If the code is meant to do without it: {key % 'exclude'}"
         absent |= {each: remedy for each in names if not _is_no_input(folder, each)}
-    patterns = [[p.regex.pattern, p.include] for p in excluded.patterns if p.include is not None]  # type: ignore[attr-defined]
+    patterns = [[each.regex.pattern, each.include] for each in excluded.patterns if each.regex]
     return {key: value for key, value in (("absent", absent), ("exclude", patterns)) if value}
 
 

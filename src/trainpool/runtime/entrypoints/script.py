@@ -109,7 +109,8 @@ class _Workload:
     def checkpoints(self) -> Checkpoints | None:
         script = self._script
         if script.checkpoint_dir:
-            from ..step.checkpoint_dir import Key, Training, mounted
+            from ..step.checkpoint_dir import Training, mounted
+            from ..step.checkpoint_key import Key
 
             home = os.path.join(mounted(script.checkpoint_dir), script.name)
             key = Key(script.key, script.key, {"its arguments": script.key})

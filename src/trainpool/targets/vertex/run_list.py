@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from google.cloud.aiplatform_v1 import ListPipelineJobsRequest
 
-from trainpool.planning.decision import without_credentials
+from trainpool.packaging.credentials import without_credentials
 from trainpool.results import RunSummary, State
 from trainpool.targets.vertex.connection import REPEATABLE, Connection, as_json
 from trainpool.targets.vertex.status import name_of, parameters_of
