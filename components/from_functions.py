@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Optional
 
@@ -11,6 +12,7 @@ from kfp.dsl import Dataset, Input, Metrics, Model, Output
 from trainpool.components import builder
 from trainpool.components.function_source import Functions
 from trainpool.components.recipe_inputs import with_recipe
+from trainpool.components.renewing import Renewed
 from trainpool.components.training.recipe import BadInput, Recipe
 from trainpool.components.user_modules import UserModules
 from trainpool.errors import InputError, did_you_mean
@@ -68,30 +70,32 @@ def training_component(
     files = builder.requirement_files(requirements, own)
     packages = ["torch>=2.4", "numpy", "safetensors", *packages_to_install]
     listed = [name for text in files.values() for name in listed_in(text.decode())]
-    modules = UserModules([*packages, *listed], unwanted, [] if own else wanted)
-    functions = Functions(given, modules)
-    for role, function in given.items():
-        _check_signature(role, function, _ARGUMENTS[role])
-    _check_defaults(defaults or {})
-    packed = own.packed if own else None
-    found = modules.pack(functions.imports, packed, functions.files)
-    return builder.make_component(
-        train,
-        name,
-        {
-            **files,
-            **builder.own_modules("training"),
-            "user_functions.py": functions.source.encode(),
-        },
-        code=[
-            "training_component",
-            hashlib.sha256(repr(sorted(functions.written)).encode()).hexdigest(),
-        ],
-        more=[each for each in (packed, found) if each],
-        defaults=defaults,
-        base_image=base_image,
-        packages_to_install=packages,
-    )
+    caller, packed = sys._getframe(1).f_globals, own.packed if own else None
+
+    def copy() -> tuple[str, Callable[[], Any]]:
+        modules = UserModules([*packages, *listed], unwanted, [] if own else wanted)
+        functions = Functions(given, modules, caller)
+        return functions.source, lambda: make(functions, modules)
+
+    def make(functions: Functions, modules: UserModules) -> Any:
+        for role, function in given.items():
+            _check_signature(role, function, _ARGUMENTS[role])
+        _check_defaults(defaults or {})
+        found = modules.pack(functions.imports, packed, functions.files)
+        written = hashlib.sha256(repr(sorted(functions.written)).encode()).hexdigest()
+        code = {**builder.own_modules("training"), "user_functions.py": functions.source.encode()}
+        return builder.make_component(
+            train,
+            name,
+            {**files, **code},
+            code=["training_component", written],
+            more=[each for each in (packed, found) if each],
+            defaults=defaults,
+            base_image=base_image,
+            packages_to_install=packages,
+        )
+
+    return Renewed(copy)
 
 
 def _check_defaults(defaults: Mapping[str, Any]) -> None:

@@ -1,52 +1,73 @@
 """Write a module that gives the user's functions on a replica.
 
 It imports what has a module of its own. A pipeline's file and a notebook cannot be imported
-there, so from those it copies the definitions that are used.
+there, so it copies their functions and classes as they are written, and all else that those use
+at its present value. No other statement of theirs is run again.
 """
 
 import ast
+import hashlib
 import importlib.util
 import inspect
-import logging
-import math
 import re
 import symtable
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from trainpool.components.statements import Statement, changers_of, codes_of, statements_of
+from trainpool.components import outside_state, values
+from trainpool.components.definitions import (
+    Definition,
+    Program,
+    Scope,
+    home_of,
+    imported_from,
+    unwrapped,
+)
 from trainpool.components.user_modules import PIPELINE_LIBRARIES, Import, UserModules, imports_in
 from trainpool.errors import InputError
 
-Scope = Mapping[str, Any]
 _HAS_NO_MODULE = re.compile("__main__|_pipeline_|trainpool$")
 _FUTURE = "from __future__ import annotations"
 _MOVE_IT = "Create it inside the function that uses it, or move both to a module of their own."
 
 
 class Functions:
-    """`source` is a module in which `FUNCTIONS` maps each role to its function."""
+    """`source` is a module in which `FUNCTIONS` maps each role to its function.
 
-    def __init__(self, functions: Mapping[str, Callable[..., Any]], modules: UserModules) -> None:
+    `caller` is the scope that makes the component.
+    """
+
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], modules: UserModules, caller: Scope
+    ) -> None:
         self._modules = modules
-        # Each with its place in the module. Statements keep the order in which they ran.
-        self._parts: list[tuple[tuple[float, ...], str]] = []
-        self._defined: dict[str, Any] = {}
-        self._statements: dict[int, list[Statement]] = {}
-        self._copied: set[Statement] = set()
+        self._scopes: dict[int, Program] = {}
+        self._names: dict[str, Any] = {}
+        # Each with its place, name, source, and the names that it needs as it runs.
+        self._definitions: list[tuple[tuple[int, ...], str, str, set[str]]] = []
+        self._nodes: set[ast.AST] = set()
+        # By id: the names of what is copied, and how the replica gets what values refer to.
+        self._copies: dict[int, str] = {}
+        self._expressions: dict[int, str] = {}
+        # By the name or attribute that each is assigned to.
+        self._values: dict[str, Any] = {}
+        self._uses: dict[str, set[str]] = {}
         # What the copied code imports, and the files that it was copied from.
         self.imports: list[Import] = []
         self.files: set[str] = set()
-        # The user's own words in it, as opposed to this module's.
-        self.written: set[str] = set()
+        self._top = outside_state.torch_settings()
+        # The user's own words and values in it, as opposed to this module's.
+        self.written = {*self._top}
         table = {role: self._role(role, function) for role, function in functions.items()}
         self.written |= {f"{role}={function.__name__}" for role, function in functions.items()}
         entries = ", ".join(f"{role!r}: {name}" for role, name in table.items())
-        parts = [text for _, text in sorted(self._parts, key=lambda part: part[0])]
-        self.source = "\n\n".join([_FUTURE, *parts, f"FUNCTIONS = {{{entries}}}\n"])
-        self._warn_of_settings()
+        parts = [_FUTURE, *self._top, values.LOADER, *self._body(), f"FUNCTIONS = {{{entries}}}\n"]
+        self.source = "\n\n".join(parts)
+        self._of(caller)
+        changes = outside_state.Changes(modules.reached(self.imports), modules, self.source)
+        for program in self._scopes.values():
+            changes.refuse(program, self._nodes)
 
     def _role(self, role: str, function: Any) -> str:
         inner = inspect.unwrap(function)
@@ -59,163 +80,159 @@ class Functions:
             # Under a name of its own, since two modules may each have a `build`.
             self._add(f"from {inner.__module__} import {inner.__name__} as _{role}_function", {})
             return f"_{role}_function"
-        self._copy(inner.__name__, function, inner.__globals__)
-        return inner.__name__
+        return self._copy(function, inner.__globals__)
 
     def _is_importable(self, value: Any) -> bool:
         home = getattr(value, "__module__", None) or "__main__"
         if getattr(sys.modules.get(home), getattr(value, "__name__", ""), None) is not value:
             return False
-        return _can_be_found(home) and not self._modules.is_pipeline(home)
+        return self._has_module(home)
+
+    def _has_module(self, name: str) -> bool:
+        return _can_be_found(name) and not self._modules.is_pipeline(name)
 
     def _is_new(self, name: str, value: Any) -> bool:
-        if name in self._defined and self._defined[name] is not value:
+        if name in self._names and self._names[name] is not value:
             raise InputError(f"two different things are called {name}. Rename one.")
-        is_new = name not in self._defined
-        self._defined[name] = value
+        is_new = name not in self._names
+        self._names[name] = value
         return is_new
 
-    def _define(self, name: str, value: Any, scope: Scope, is_global: bool) -> None:
-        binding = [s for s in self._of(scope) if name in s.binds] if is_global else []
-        imported = _imports_of(name, binding, scope)
-        if inspect.ismodule(value):
-            plain = f"import {value.__name__} as {name}"
-            for line in imported or [plain] if self._is_new(name, value) else []:
-                self._add(line, scope)
-        elif _is_definition(value) and self._must_be_copied(value, scope):
-            self._copy(name, value, scope, binding)
-        elif not self._is_new(name, value):
+    def _define(self, name: str, value: Any, scope: Scope) -> None:
+        is_own = self._is_own(value, scope)
+        if (is_own and self._copy(value, scope) == name) or not self._is_new(name, value):
             return
-        elif (literal := _literal(value)) is not None:
-            self._add(f"{name} = {literal}", scope, is_users=True)
-        elif imported and not self._modules.is_pipeline(imported[0].split()[1]):
-            self._add(imported[0], scope)
-        elif _is_definition(value) and self._is_importable(value):
-            self._add(f"from {value.__module__} import {value.__name__} as {name}", scope)
-        else:
-            self._remake(name, value, scope, binding)
+        lines = []
+        if not is_own and values.literal(value) is None:
+            found = self._of(scope).imports_of(name, value)
+            lines = [line for home, line in found if not home or self._has_module(home)]
+        if inspect.ismodule(value) and not lines:
+            lines = [f"import {value.__name__} as {name}"]
+        for line in lines:
+            self._add(line, scope)
+        if not lines:
+            self._keep(name, value, scope)
 
-    def _must_be_copied(self, value: Any, scope: Scope) -> bool:
-        home = value.__module__ or ""
+    def _is_own(self, value: Any, scope: Scope) -> bool:
+        """Whether it is a function or class that the replicas cannot import."""
+        if id(value) in self._of(scope).decorated:
+            return True
+        if not (inspect.isclass(value) or inspect.isfunction(unwrapped(value))):
+            return False
+        home, path = value.__module__ or "", getattr(value, "__qualname__", "<")
         is_library = _can_be_found(home) and not self._modules.is_users(home)
-        return home == scope["__name__"] or not (is_library or self._is_importable(value))
+        top = getattr(sys.modules.get(home), path.partition(".")[0], None)
+        is_there = "<" not in path and self._is_importable(top)
+        return home == scope.get("__name__") or not (is_library or is_there)
 
-    def _copy(
-        self, name: str, value: Any, scope: Scope, binding: list[Statement] | None = None
-    ) -> None:
-        """A function or class. `binding` are the statements that gave it this name."""
-        if not self._is_new(name, value):
-            return
-        inner = inspect.unwrap(value)
-        if binding and isinstance(binding[-1].node, ast.Assign | ast.AnnAssign):
-            self._remake(name, value, scope, binding)
-            return
-        if inspect.isfunction(inner):
-            scope = inner.__globals__
-        elif inner.__module__ != scope["__name__"] and inner.__module__ in sys.modules:
-            scope = vars(sys.modules[inner.__module__])
-        outer = inspect.getclosurevars(inner).nonlocals if inspect.isfunction(inner) else {}
-        if binding and isinstance(binding[-1].node, ast.FunctionDef) and inner.__name__ != name:
-            # Its decorator gave a wrapper that does not say what it wraps.
-            self._remake(name, value, scope, binding)
-            return
-        own = [s for s in self._of(scope) if inner.__name__ in s.binds]
-        own = [] if "<locals>" in inner.__qualname__ else own
-        # In a notebook, several cells may have defined it.
-        ran = [s for s in own if any(map(s.holds, codes_of(inner, scope)))] or own
-        statement = ran[-1] if ran else None
-        if statement and isinstance(statement.node, ast.ClassDef | ast.FunctionDef):
-            self._add_statement(statement, scope)
-        else:
-            self._add_with_uses(_source(inner), scope, outer, statement)
-        if name != inner.__name__:
-            self._parts.append((self._place(scope, statement), f"{name} = {inner.__name__}"))
-        for later in self._of(scope)[self._of(scope).index(statement) + 1 :] if statement else []:
-            if inner.__name__ in later.changes and not (later.binds or later.is_for_main):
-                self._add_statement(later, scope)
+    def _copy(self, value: Any, scope: Scope) -> str:
+        """Returns its name in the module."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if id(value) not in self._of(scope).decorated:
+            scope = home_of(value, scope)
+        owner, _, own = getattr(value, "__qualname__", "").rpartition(".")
+        if inspect.isclass(scope.get(owner)) and getattr(scope[owner], own, None) is value:
+            return f"{self._copy(scope[owner], scope)}.{own}"
+        if not (found := self._of(scope).definition_of(value)):
+            raise InputError(
+                f"{unwrapped(value).__name__} cannot be copied, as it is not what one `def`, "
+                f"`class` or line with one lambda made. Write it so. Or: {_MOVE_IT}"
+            )
+        name = self._copies[id(value)] = found.name or f"_lambda_{len(self._copies)}"
+        self._is_new(name, value)
+        self._add_definition(name, found, value, scope)
+        return name
 
-    def _remake(self, name: str, value: Any, scope: Scope, binding: list[Statement]) -> None:
-        """Any other value is made again on the replica, by the statements that made it here."""
-        what = f"{name} is a {type(value).__name__}"
-        if type(value).__module__.partition(".")[0] in PIPELINE_LIBRARIES:
-            raise InputError(f"{what}, which belongs to the pipeline. Pass values in `options`.")
-        afresh = [n for n, s in enumerate(binding) if _is_afresh(s, name)]
-        needed = binding[afresh[-1] if afresh else 0 :]
-        if not needed or any(s.is_for_main or _imports_of(name, [s], scope) for s in needed):
-            raise InputError(f"{what} that only this program has made. {_MOVE_IT}")
-        every = self._of(scope)
-        changers = changers_of(name, every)
-        for statement in every[every.index(needed[0]) :]:
-            changes = name in statement.binds | statement.changes or statement.runs & changers
-            if statement.is_for_main and changes:
-                raise InputError(f"{statement.place}: {name} is changed only here. {_MOVE_IT}")
-            if changes or (name in statement.passes and not statement.is_for_main):
-                self._add_statement(statement, scope)
-
-    def _add_statement(self, statement: Statement, scope: Scope) -> None:
-        if statement not in self._copied:
-            self._copied.add(statement)
-            self._add_with_uses(statement.source, scope, {}, statement)
-
-    def _add_with_uses(
-        self, source: str, scope: Scope, outer: Scope, statement: Statement | None
-    ) -> None:
-        table = symtable.symtable(f"{_FUTURE}\n{source}", "<component>", "exec")
-        names = set(_global_names(table)) & {*scope, *outer} - {"__name__", "__file__"}
-        for used in sorted(names):
-            self._define(used, outer.get(used, scope.get(used)), scope, used not in outer)
+    def _add_definition(self, name: str, found: Definition, value: Any, scope: Scope) -> None:
+        source = found.source if found.name else f"{name} = {found.source}"
+        self._nodes.add(found.node)
         self.files.add(scope.get("__file__", ""))
-        self._add(source, scope, self._place(scope, statement), is_users=True)
+        try:
+            table = symtable.symtable(f"{_FUTURE}\n{source}", "<component>", "exec")
+        except SyntaxError as error:
+            raise InputError(f"{found.place}: {name} has a {error.msg}. {_MOVE_IT}") from None
+        for changed in self._of(scope).bound_again(found):
+            raise InputError(
+                f"{found.place}: {name} was made from {changed}, which has been given another "
+                "value since. Use a new name for that one."
+            )
+        known = {**scope, **found.closure(value)}
+        self._uses[name] = {*_global_names(table, True)} & {*known} - {"__name__", "__file__"}
+        for used in sorted(self._uses[name]):
+            self._define(used, known[used], scope)
+        self._note_imports(source, scope)
+        self.written.add(source)
+        # A file comes before the one through which it was found.
+        place = -list(self._scopes).index(id(scope)), *found.order
+        at_once = {*_global_names(table, False)} & self._uses[name]
+        self._definitions.append((place, name, _absolute(source, scope), at_once))
+        for target, state in found.state(name, value):
+            self._keep(target, state, scope)
 
-    def _place(self, scope: Scope, statement: Statement | None) -> tuple[float, ...]:
-        """A file comes before the one through which it was found."""
-        position = self._of(scope).index(statement) if statement else math.inf
-        return 1, -list(self._statements).index(id(scope)), position
+    def _keep(self, target: str, value: Any, scope: Scope) -> None:
+        """What the value refers to is copied or imported too."""
+        self._values[target] = value
+        uses = self._uses.setdefault(target, set())
 
-    def _add(
-        self, source: str, scope: Scope, place: tuple[float, ...] = (), is_users: bool = False
-    ) -> None:
-        tree, package = ast.parse(source), scope.get("__package__") or ""
-        for node in ast.walk(tree):
-            # The copy is in no package.
-            if isinstance(node, ast.ImportFrom) and node.level and package:
-                written = "." * node.level + (node.module or "")
-                source = source.replace(f"from {written} ", f"from {_home(node, scope)} ")
-        self.imports += imports_in(tree, package, scope.get("__file__", ""))
-        self.written |= {source.strip()} if is_users else set()
-        self._parts.append((place, source))
+        def expression_for(part: Any) -> str | None:
+            if type(part).__module__.partition(".")[0] in PIPELINE_LIBRARIES:
+                raise TypeError("it belongs to the pipeline, whose values go in `options`")
+            if callable(part) and self._is_own(part, scope):
+                name = self._copy(part, scope)
+                uses.add(name.partition(".")[0])
+                return self._expressions.setdefault(id(part), name)
+            if (found := values.where_imported(part)) and self._has_module(found[0]):
+                self._note_imports(f"import {found[0]}", scope)
+                return self._expressions.setdefault(id(part), values.expression(*found))
+            return None
 
-    def _of(self, scope: Scope) -> list[Statement]:
-        if id(scope) not in self._statements:
-            self._statements[id(scope)] = statements_of(scope)
-        return self._statements[id(scope)]
+        try:
+            data = values.pickled(value, expression_for)
+        except InputError:
+            raise
+        except Exception as error:  # An object's own __reduce__ may raise anything.
+            what = f"{target} is a {type(value).__name__}"
+            raise InputError(f"{what}, which cannot be copied: {error}. {_MOVE_IT}") from None
+        self.written.add(f"{target} = {values.literal(value) or hashlib.sha256(data).hexdigest()}")
 
-    def _warn_of_settings(self) -> None:
-        """Such as `torch.set_default_dtype(...)` at the top of the pipeline's file."""
-        modules = {name for name, value in self._defined.items() if inspect.ismodule(value)}
-        for statement in (each for own in self._statements.values() for each in own):
-            is_simple = isinstance(statement.node, ast.Expr | ast.Assign)
-            if is_simple and statement not in self._copied and statement.changes & modules:
-                logging.getLogger("trainpool").warning(
-                    "%s: `%s` is not run on the replicas. If training needs it, move it into one "
-                    "of your functions.",
-                    *(statement.place, statement.source.partition("\n")[0]),
-                )
+    def _body(self) -> Iterator[str]:
+        """A definition may need values as it runs, and change them. So all are set after it."""
+        waiting, ready = {name for _, name, _, _ in self._definitions}, set[str]()
+        for _, name, source, at_once in sorted(self._definitions, key=lambda each: each[0]):
+            needed = (self._reached(at_once, waiting) & self._values.keys()) - ready
+            ready |= needed
+            yield from self._assignment(sorted(needed), waiting)
+            yield source
+            waiting.remove(name)
+        yield from self._assignment(list(self._values), set())
 
+    def _reached(self, names: set[str], waiting: set[str]) -> set[str]:
+        while (
+            more := {used for name in names - waiting for used in self._uses.get(name, ())} - names
+        ):
+            names = names | more
+        return names
 
-def _source(value: Any) -> str:
-    try:
-        return textwrap.dedent(inspect.getsource(value))
-    except (OSError, TypeError):
-        raise InputError(
-            f"the source of {value.__name__} cannot be found. Define it in a file."
-        ) from None
+    def _assignment(self, targets: list[str], waiting: set[str]) -> Iterator[str]:
+        """One pickle, so that two names for one thing stay that."""
+        absent = {key for key, name in self._copies.items() if name in waiting}
+        given = tuple(self._values[target] for target in targets)
+        data = values.pickled(given, lambda part: self._expressions.get(id(part)), absent)
+        yield from [f"[{', '.join(targets)}] = _trainpool_load({data!r})"] if targets else []
 
+    def _add(self, line: str, scope: Scope) -> None:
+        self._note_imports(line, scope)
+        self._top.append(line)
 
-def _is_definition(value: Any) -> bool:
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return not inspect.ismethod(value)
-    return "__wrapped__" in getattr(value, "__dict__", {})
+    def _note_imports(self, source: str, scope: Scope) -> None:
+        package, file = scope.get("__package__") or "", scope.get("__file__", "")
+        self.imports += imports_in(ast.parse(source), package, file)
+
+    def _of(self, scope: Scope) -> Program:
+        if id(scope) not in self._scopes:
+            self._scopes[id(scope)] = Program(scope)
+        return self._scopes[id(scope)]
 
 
 def _can_be_found(module: str) -> bool:
@@ -226,51 +243,21 @@ def _can_be_found(module: str) -> bool:
         return False
 
 
-def _is_afresh(statement: Statement, name: str) -> bool:
-    """Whether it gives the name a value that owes nothing to its earlier one."""
-    if not isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.FunctionDef | ast.ClassDef):
-        return False
-    names = (node for node in ast.walk(statement.node) if isinstance(node, ast.Name))
-    return not any(node.id == name and isinstance(node.ctx, ast.Load) for node in names)
+def _absolute(source: str, scope: Scope) -> str:
+    """The copy is in no package."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.level and scope.get("__package__"):
+            written = "." * node.level + (node.module or "")
+            source = source.replace(f"from {written} ", f"from {imported_from(node, scope)} ")
+    return source
 
 
-def _imports_of(name: str, binding: list[Statement], scope: Scope) -> list[str]:
-    """The user's own imports of a name. `import a.b` and `import a.c` both give `a`."""
-    lines: list[str] = []
-    for node in (statement.node for statement in binding):
-        if isinstance(node, ast.Import):
-            own = [a for a in node.names if (a.asname or a.name.partition(".")[0]) == name]
-            lines = [line for line in lines if line.startswith("import") and " as " not in line]
-            lines += [f"import {ast.unparse(alias)}" for alias in own if alias.name in sys.modules]
-        elif isinstance(node, ast.ImportFrom):
-            alias = next(alias for alias in node.names if (alias.asname or alias.name) == name)
-            lines = [f"from {_home(node, scope)} import {ast.unparse(alias)}"]
-        else:
-            lines = []
-    return list(dict.fromkeys(lines))
-
-
-def _home(node: ast.ImportFrom, scope: Scope) -> str:
-    written = "." * node.level + (node.module or "")
-    return importlib.util.resolve_name(written, scope.get("__package__"))
-
-
-def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
+def _global_names(table: symtable.SymbolTable, in_functions: bool) -> Iterator[str]:
     for symbol in table.get_symbols():
-        if symbol.is_referenced() and symbol.is_global():
+        # A class's body may read a global and then give the name a value of its own.
+        if symbol.is_referenced() and (symbol.is_global() or table.get_type() == "class"):
             yield symbol.get_name()
     for child in table.get_children():
-        yield from _global_names(child)
-
-
-def _literal(value: Any) -> str | None:
-    """Plain data travels as the value that it has now."""
-    if isinstance(value, set):
-        # A set's order changes from one process to the next.
-        items = [_literal(item) for item in value]
-        return None if None in items else f"set([{', '.join(sorted(map(str, items)))}])"
-    try:
-        same = type(ast.literal_eval(repr(value))) is type(value) or isinstance(value, float | str)
-    except (ValueError, SyntaxError, TypeError):
-        return None
-    return repr(value) if same else None
+        is_at_once = child.get_type() == "class" or child.get_name().endswith(("comp", "genexpr"))
+        if in_functions or is_at_once:
+            yield from _global_names(child, in_functions)

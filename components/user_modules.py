@@ -68,9 +68,13 @@ class UserModules:
     def is_pipeline(self, module: str) -> bool:
         return any(self._reaching([module], PIPELINE_LIBRARIES))
 
+    def reached(self, wanted: Iterable[Import]) -> list[str]:
+        """Those modules, and all that the user's among them may import."""
+        return [each.module for each in self._reached(wanted, only_at_once=False)]
+
     def pack(self, wanted: Iterable[Import], source: Packed | None, cut: set[str]) -> Packed | None:
         """Whole packages, less the files in `cut`, and less what `source` makes importable."""
-        reached = [each.module for each in self._reached(wanted, only_at_once=False)]
+        reached = self.reached(wanted)
         for found in self._reaching([each.module for each in wanted], ["trainpool"]):
             raise InputError(
                 f"{found.place}: your functions need this file, but it imports trainpool, which "

@@ -51,7 +51,8 @@ def load(base: Base, folder: str, is_whole: bool, device: Any) -> Any:
 
 def move_what_fits(model: Any, device: Any, room: float) -> None:
     """The other blocks come for each call. With accelerate's way, an adapter would be lost."""
-    size, kept = sum(each.nbytes for each in model.parameters()), {}
+    size = sum(each.nbytes for each in model.parameters())
+    kept: dict[Any, Any] = {}
 
     def fetch(block: Any, *_: Any) -> None:
         for weight in block.parameters():
