@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Saved(NamedTuple):
     # A mapping in it is a sample, of which two executions compare what both have.
     trained_from: dict[str, Any]
     execution: str
+    # Each one's size and checksum. Format 1 has none.
+    files: dict[str, list[int]]
 
 
 def outlasts_execution() -> bool:
@@ -40,15 +43,23 @@ def this_execution() -> str:
 
 def whole(folder: Path) -> list[Saved]:
     """The newest first. `folder` may itself be one checkpoint."""
-    found = []
-    for path in [folder, *_own(folder)]:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            marker = json.loads((path / MARKER).read_text())
-            if marker["version"] > FORMAT:
-                raise BadInput(f"{path} was saved by a newer trainpool. Upgrade, or move it away.")
-            record = marker.get("trained_from", {}), marker.get("execution", "")
-            found.append(Saved(path, marker["progress"], *record))
+    found = [each for each in _read_all(folder).values() if isinstance(each, Saved)]
     return sorted(found, key=lambda saved: -saved.progress["step"])
+
+
+def unreadable(folder: Path) -> dict[Path, OSError]:
+    """Those of which it is not known whether they are whole."""
+    return {path: each for path, each in _read_all(folder).items() if isinstance(each, OSError)}
+
+
+def mark(path: Path, record: Mapping[str, Any]) -> None:
+    marker = {"version": FORMAT, **record}
+    with (path / f"{MARKER}.new").open("w") as file:
+        json.dump({**marker, "checksum": _checksum(marker)}, file)
+        file.flush()
+        # The checkpoint before the last is removed next.
+        os.fsync(file.fileno())
+    (path / f"{MARKER}.new").replace(path / MARKER)
 
 
 def before_restart() -> dict[str, Any]:
@@ -69,15 +80,14 @@ def choose(top: Path, trained_from: Mapping[str, Any]) -> tuple[Path, list[str]]
             break
         warnings.append(f"{folder} is not resumed from: it differs in {', '.join(changed)}.")
     if saved:
-        warnings = [f"{folder} does not say what it was trained from, so that is not checked."]
-        warnings *= not saved[0].trained_from
+        warnings = []
+        if not saved[0].trained_from:
+            warnings = [f"{folder} does not say what it was trained from, so that is not checked."]
     elif warnings:
         warnings = [f"{warnings[-1]} Checkpoints start afresh in {folder}."]
-    # What an interrupted save left must not mix with a new one.
-    for path in set(_own(folder)) - {each.path for each in saved}:
-        if (path / MARKER).exists():
+    for path, found in _read_all(folder).items():
+        if isinstance(found, ValueError):
             warnings.append(f"{path} is not resumed from: its {MARKER} is damaged.")
-        remove(path)
     return folder, warnings
 
 
@@ -100,10 +110,47 @@ def differences(saved: Saved, trained_from: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def outdated(newest: Path, keep: int) -> list[Path]:
+    """What came before the last few whole ones, and what interrupted saves have left."""
+    found = {p: each for p, each in _read_all(newest.parent).items() if p.name <= newest.name}
+    kept = sorted(path for path, each in found.items() if isinstance(each, Saved))[-keep:]
+    own = (path for path in found if _NAME.fullmatch(path.name) and path not in kept)
+    return [path for path in own if not isinstance(found[path], OSError)]
+
+
 def remove(path: Path) -> None:
     (path / MARKER).unlink(missing_ok=True)
-    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path)
 
 
-def _own(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if _NAME.fullmatch(path.name)]
+def _read_all(folder: Path) -> dict[Path, Saved | OSError | ValueError | None]:
+    try:
+        names = sorted(filter(_NAME.fullmatch, os.listdir(folder)))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        return {folder: error}
+    return {path: _read(path) for path in (folder, *(folder / name for name in names))}
+
+
+def _read(path: Path) -> Saved | OSError | ValueError | None:
+    """None if it has no marker, and a ValueError if that is damaged."""
+    try:
+        marker = json.loads((path / MARKER).read_bytes())
+        if marker["version"] > FORMAT:
+            raise BadInput(f"{path} was saved by a newer trainpool. Upgrade, or move it away.")
+        if marker["version"] > 1 and marker.pop("checksum") != _checksum(marker):
+            return ValueError()
+        record = marker.get("trained_from", {}), marker.get("execution", "")
+        return Saved(path, marker["progress"], *record, marker.get("files", {}))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        return error
+    except (ValueError, LookupError, TypeError):
+        return ValueError()
+
+
+def _checksum(marker: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(marker).encode())

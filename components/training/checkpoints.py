@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import json
+import errno
 import shutil
 import warnings
 import zlib
@@ -19,7 +19,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from . import checkpoint_folders as folders
-from .checkpoint_folders import MARKER, Saved
+from . import checksums
+from .checkpoint_folders import Saved
 from .parallel import as_bytes, local
 from .process_group import Group, cpu_group
 from .recipe import BadInput
@@ -45,6 +46,8 @@ class Checkpoints:
         self._peers = cpu_group()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[bool] | None = None
+        # A read error may pass, so these are never replaced or removed.
+        self._unreadable: dict[Path, str] = {}
         self._copies: dict[tuple[Any, ...], Any] = {}
         warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
 
@@ -54,8 +57,10 @@ class Checkpoints:
         Returns the progress that was saved with it. Only rank 0's `trained_from` counts.
         """
         self._trained_from = trained_from
-        self.folder, own, others = self._group.decided_by_first(lambda: self._find(other))
+        found = self._group.decided_by_first(lambda: self._find(other))
+        self.folder, own, others, self._unreadable = found
         if not own + others:
+            self._stop_if_unreadable()
             return None
         # A load that fails may have changed some of the state.
         unused = copy.deepcopy(self._optimizer.state_dict())
@@ -64,12 +69,15 @@ class Checkpoints:
         first: dict[str, Any] = {}
         for saved in own + others:
             try:
+                checksums.verify(saved.path, saved.files, self._peers)
                 state = self._wanted(saved, weights, fresh)
                 new = {name: each for name, each in state["model"].items() if name not in first}
                 first |= self._snapshot(new, ("model",))
                 dcp.load(state, checkpoint_id=saved.path, process_group=self._peers)
-            except dcp.CheckpointException as error:
+            except (dcp.CheckpointException, checksums.Damaged, OSError) as error:
                 self._group.warn(f"{saved.path} cannot be resumed from: {_cause(error, saved)}.")
+                if _may_pass(error):
+                    self._unreadable[saved.path] = _cause(error, saved)
                 continue
             self._frozen -= state["model"].keys()
             for name in first.keys() - state["model"].keys():
@@ -87,34 +95,44 @@ class Checkpoints:
             ):
                 self._group.warn(f"resume_from: that run differs in {', '.join(sorted(changed))}.")
             return saved.progress
+        self._stop_if_unreadable()
         if other:
             raise BadInput(f"resume_from: no checkpoint in {other} can be loaded. See above.")
         for name, value in first.items():
             if torch.is_tensor(value):
                 local(weights[name]).copy_(local(value))
         self._optimizer.load_state_dict(unused)
-        self._group.warn("no checkpoint can be read, so training starts afresh.")
+        self._group.warn(
+            "every checkpoint is damaged or of another model, so training starts afresh."
+        )
         return None
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
         """Training waits only for a copy of the state; the writing goes on behind it."""
         self.wait()
-        if self.folder:
+        path = self.folder and self.folder / f"trainpool-step-{step:08}"
+        if path and path not in self._unreadable:
             state = self._snapshot(self._state(), ())
             known = {k: v(step) if callable(v) else v for k, v in self._trained_from.items()}
             record = {"trained_from": known, "execution": folders.this_execution()}
             # Some optimizers keep state among their settings.
             stepped = _settings(self._optimizer) - self._first_settings
             progress = {**progress, "stepped": sorted({key for _, key, _ in stepped})}
-            marker = json.dumps({"version": folders.FORMAT, "progress": progress, **record})
-            path = self.folder / f"trainpool-step-{step:08}"
+            marker = copy.deepcopy({"progress": progress, **record})
             self._pending = self._writer.submit(self._write, state, path, marker)
 
     def wait(self) -> bool:
         """Whether the last save succeeded."""
         return bool(self._pending and self._pending.result())
 
-    def _find(self, other: str) -> tuple[Path | None, list[Saved], list[Saved]]:
+    def _stop_if_unreadable(self) -> None:
+        for path, cause in self._unreadable.items():
+            raise BadInput(
+                f"{path} cannot be read: {cause}. It may be sound, and is left as it is. Retry "
+                "when it can be read, or move it away to train without it."
+            )
+
+    def _find(self, other: str) -> tuple[Path | None, list[Saved], list[Saved], dict[Path, str]]:
         folder, own = self.folder, []
         if folder:
             folder, problems = folders.choose(folder, self._trained_from)
@@ -123,7 +141,11 @@ class Checkpoints:
                 self._group.warn(problem)
         path = Path(other.replace("gs://", "/gcs/", 1)).expanduser()
         others = folders.whole(path) if other else []
-        if other and not own + others:
+        unreadable = folders.unreadable(folder) if folder else {}
+        unreadable |= folders.unreadable(path) if other else {}
+        for place, error in unreadable.items() if own + others else ():
+            self._group.warn(f"{place} cannot be resumed from: {_cause(error)}.")
+        if other and not (own or others or unreadable):
             raise BadInput(
                 f"resume_from: there is no checkpoint in {path.absolute()}. Give the full path of "
                 "a folder that holds trainpool-step-*, on a disk that all replicas see."
@@ -132,7 +154,7 @@ class Checkpoints:
             base = {k: v for k, v in self._trained_from.items() if k == "base_model"}
             if folders.differences(saved, base):
                 raise BadInput(f"resume_from: {other} has another base_model. Name the same one.")
-        return folder, own, others
+        return folder, own, others, {place: _cause(error) for place, error in unreadable.items()}
 
     def _state(self) -> dict[str, Any]:
         if self._first_sums:
@@ -191,22 +213,21 @@ class Checkpoints:
         held = self._copies[path].copy_(own)
         return type(value)(held, value._spec, requires_grad=False) if sharded else held
 
-    def _write(self, state: dict[str, Any], path: Path, marker: str) -> bool:
+    def _write(self, state: dict[str, Any], path: Path, marker: dict[str, Any]) -> bool:
         """A save that fails is no reason to throw the training away."""
         is_first = self._group.rank == 0
         try:
-            if is_first and path.exists():
+            if is_first:
                 with contextlib.suppress(OSError):
                     folders.remove(path)
             dist.barrier(self._peers)
             # To copy ahead, this thread would take half a GiB of the first GPU for each rank.
             writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
             dcp.save(state, storage_writer=writer, process_group=self._peers)
+            own = [f"__{self._group.rank}_0.distcp", *([".metadata"] if is_first else [])]
+            files = checksums.of_files(path, own, self._peers)
             if is_first:
-                (path / MARKER).write_text(marker)
-                earlier = [old for old in folders.whole(path.parent) if old.path.name <= path.name]
-                for old in earlier[_KEEP:]:
-                    folders.remove(old.path)
+                folders.mark(path, {**marker, "files": files})
         except (dcp.CheckpointException, OSError) as error:
             if is_first:
                 is_full = path.parent.exists() and shutil.disk_usage(path.parent).free < 1 << 20
@@ -214,6 +235,12 @@ class Checkpoints:
                 self._group.warn(f"cannot save checkpoints in {path.parent}: {cause}.")
                 shutil.rmtree(path, ignore_errors=True)
             return False
+        for old in folders.outdated(path, _KEEP) if is_first else []:
+            try:
+                if old not in self._unreadable:
+                    folders.remove(old)
+            except OSError as error:
+                self._group.warn(f"cannot remove the old checkpoint {old}: {_cause(error)}.")
         return True
 
 
@@ -222,14 +249,26 @@ def _settings(optimizer: Any) -> set[tuple[int, str, str]]:
     return {(n, k, repr(own[k])) for n, own in groups for k in own.keys() - {"params", "lr"}}
 
 
-def _cause(error: BaseException, saved: Saved | None = None) -> str:
-    """torch's own text is a traceback for each rank."""
+def _first_error(error: BaseException) -> BaseException:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    # torch.save hides why a write failed behind an error of its own.
-    error = error.__context__ if isinstance(error.__context__, OSError) else error
+    # torch hides why a read or a write failed behind an error of its own.
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A file that is cut short makes torch seek before its start."""
+    error = _first_error(error)
+    if isinstance(error, OSError):
+        return error.errno not in (errno.ENOENT, errno.EINVAL)
+    return isinstance(error, MemoryError) or "memory" in str(error)
+
+
+def _cause(error: BaseException, saved: Saved | None = None) -> str:
+    """torch's own text is a traceback for each rank."""
+    error = _first_error(error)
     said = str(error).strip().partition("\n")[0][:160].rstrip(".")
-    if isinstance(error, OSError) and (error.filename or not saved):
+    if isinstance(error, (checksums.Damaged, FileNotFoundError)) or _may_pass(error):
         return said
     fits = not said.startswith(("Size mismatch", "Missing key"))
     guess = "a file is cut short or damaged" if fits else "it is of another model"

@@ -104,7 +104,19 @@ def test_resume_from_goes_on_to_more_steps(train):
         train("typo", resume_from="svaed")
 
 
+def replace(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def zero_the_weights(at):
+    state = {"model": {"1.weight": torch.empty(1, 64)}}
+    torch.distributed.checkpoint.load(state, checkpoint_id=at, no_dist=True)
+    replace(at / "__0_0.distcp", state["model"]["1.weight"].numpy().tobytes(), bytes(256))
+
+
 DAMAGES = {
+    "zeros": zero_the_weights,
+    "a digit": lambda at: replace(at / "complete.json", b'"step": ', b'"step": 1'),
     "cut": lambda at: os.truncate(at / "__0_0.distcp", (at / "__0_0.distcp").stat().st_size - 900),
     "gone": lambda at: (at / "__0_0.distcp").unlink(),
     "metadata": lambda at: os.truncate(at / ".metadata", 10),
@@ -123,6 +135,42 @@ def test_a_damaged_checkpoint_gives_way(train, damage):
         damage(each)
     result, said = train()
     assert "resumed from step" not in said and "Traceback" not in said and result == expected
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize("name", ["complete.json", "__0_0.distcp"])
+def test_a_read_error_costs_no_checkpoint(train, name):
+    """Permissions do not stop root. A link to itself stops anyone."""
+
+    def obstruct(at):
+        (at / name).rename(at / "aside")
+        (at / name).symlink_to(name)
+
+    expected = train()[0]
+    older, newest = sorted(Path("saved").glob("trainpool-step-*"))
+    obstruct(newest)
+    before = contents(newest)
+    result, said = train()
+    assert f"{newest} cannot be resumed from: [Errno 40]" in said
+    assert "resumed from step 4" in said and result == expected
+    obstruct(older)
+    with pytest.raises(BadInput, match="cannot be read: .* Retry when it can be read"):
+        train()
+    assert contents(newest) == before and (older / "aside").exists()
+    (newest / "aside").replace(newest / name)
+    assert "resumed from step 6" in train()[1]
+
+
+def test_an_old_checkpoint_that_cannot_be_removed_does_not_cost_the_new_one(train):
+    Path("elsewhere").mkdir(), Path("saved").mkdir()
+    Path("saved/trainpool-step-00000001").symlink_to("../elsewhere")
+    expected, said = train()
+    assert "cannot remove the old checkpoint saved/trainpool-step-00000001" in said
+    assert sorted(path.name[-1] for path in Path("saved").glob("trainpool-*")) == ["1", "4", "6"]
+    assert train() == (expected, "resumed from step 6\n")
 
 
 def test_a_save_that_fails_does_not_end_the_training(train):
