@@ -21,7 +21,7 @@ PACKAGES = [
 ]
 _NOT_NEEDED = ["training/user_model", "training/samples", "training/streams"]
 _FOR_CLASSIFIERS = "classifier labelled labels"
-_FOR_CAUSAL = "causal sft head attention shapes chats masks templates tokenizing"
+_FOR_CAUSAL = "causal sft head last_block attention shapes chats masks templates tokenizing"
 
 
 @with_recipe(

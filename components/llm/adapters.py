@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import logging
+import math
 import os
 import re
 import warnings
@@ -21,8 +21,6 @@ from .base import is_for_text
 LINEAR = torch.nn.Linear, transformers.Conv1D
 # Linear layers that compute something else, and models whose kernels read `out_proj` themselves.
 _UNFIT, _MAMBA = re.compile("Router|Grouped"), re.compile("mamba|falcon_h1|nemotron_h")
-# On import it says that it has no kernel from the Hub, which nothing here needs.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def config(outline: Any, inputs: Mapping[str, Any]) -> Any:
@@ -132,22 +130,25 @@ class _Linear(lora.Linear):
     """The same sum with no float32 copy of the input, and two passes fewer over the output."""
 
     def forward(self, x: Any, *_: Any, **__: Any) -> Any:
-        result = self.base_layer(x)
         dropout, scale = self.lora_dropout["default"], self.scaling["default"]
         share = getattr(dropout, "p", 0) if self.training else 0
-        if 0 < share < 0.25 and x.is_cpu and not torch.compiler.is_compiling():
-            low = self.lora_A["default"](thinned(x, share)) * (scale / (1 - share))
-        else:
-            low = self.lora_A["default"](dropout(x)) * scale
         up: Any = self.lora_B["default"].weight
+        if x.is_cpu and share < 0.25 and not torch.compiler.is_compiling():
+            rows = x.flatten(0, -2)
+            low = self.lora_A["default"](thinned(rows, share) if share else rows)
+            result = self.base_layer(rows)
+            result.addmm_(low.to(result.dtype), up.T.to(result.dtype), alpha=scale / (1 - share))
+            return result.view(*x.shape[:-1], result.shape[-1])
+        result, low = self.base_layer(x), self.lora_A["default"](dropout(x)) * scale
         return torch.addmm(result.flatten(0, -2), low.flatten(0, -2), up.T).view(result.shape)
 
 
 def thinned(x: Any, share: float) -> Any:
     """Dropout with no scaling. A CPU draws slowly, so only the gaps between the zeros are drawn."""
     mean = x.numel() * share
-    gaps = torch.empty(int(mean + 8 * mean**0.5) + 16, dtype=torch.int64).geometric_(share)
-    places = gaps.cumsum(0) - 1
+    # As `geometric_` gives them, which takes one logarithm at a time.
+    drawn = torch.rand(int(mean + 8 * mean**0.5) + 16).neg_().log1p_()
+    places = drawn.div_(math.log1p(-share)).long().add_(1).cumsum_(0).sub_(1)
     places = places[: int(torch.searchsorted(places, x.numel()))]
     return x.flatten().index_fill(0, places, 0).view(x.shape)
 

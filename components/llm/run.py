@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import logging
 import os
 import shutil
 import tempfile
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from ..training import parallel
 from ..training.batches import Rows, shuffled
@@ -24,7 +22,7 @@ from ..training.process_group import Group, joined
 from ..training.recipe import BadInput, Recipe
 from ..training.reporting import Reporter, reporting
 from ..training.trainer import Trainer
-from . import checking, models, preparing, report, storage, trainee
+from . import checking, libraries, models, preparing, report, storage, trainee
 from .base import Base
 from .checking import Score
 from .compiling import compiled
@@ -54,13 +52,7 @@ class Run:
         inputs = storage.as_rehearsed(inputs)
         recipe = Recipe.from_inputs(inputs)
         _check(inputs, recipe)
-        # KFP's executor turns on INFO for every library, and these would log each request.
-        for library in ("httpx", "httpx2"):
-            logging.getLogger(library).setLevel(logging.WARNING)
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        # It would build a plan for each new shape, at about a second each.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        libraries.set_up()
         with tempfile.TemporaryDirectory() as scratch, joined() as group:  # noqa: SIM117
             with reporting(inputs, recipe, group) as reporter:
                 return cls(inputs, recipe, group, scratch, reporter).train()

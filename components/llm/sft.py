@@ -16,6 +16,7 @@ from ..training.recipe import BadInput
 from . import attention
 from .base import is_for_text
 from .head import Head, hidden_states
+from .last_block import LearnedOnly
 from .store import IGNORED, Tokens, padded
 
 
@@ -24,6 +25,7 @@ class NextToken:
         self.model, self._own = model, model.config._attn_implementation
         self._config = model.config.get_text_config()
         self.head: Any = None
+        self.last: LearnedOnly | None = None
         self.is_joined = self._varlen = False
         # Above 0, the most rows that a pass may have.
         self.most_rows = 0
@@ -68,8 +70,14 @@ class NextToken:
         attention.use(self.model, attention.NAME if self.is_joined else self._own)
         if not self.is_joined and not works(self._check_padded, "a pass has one row"):
             self.most_rows = 1
+        is_sharded = any(hasattr(each, "unshard") for each in self.model.modules())
+        # A GPU gains little by it. Under FSDP, a trial that fails would leave a pass half done.
+        if self.head and device.type == "cpu" and not is_sharded:
+            call(self._spare_last_block)
 
     def as_loaded(self) -> contextlib.AbstractContextManager[None]:
+        if self.last:
+            self.last.places = None
         return attention.using(self.model, self._own)
 
     def collate(self, rows: Sequence[Tokens]) -> dict[str, Any]:
@@ -100,6 +108,8 @@ class NextToken:
             attention.Layout(batch["lengths"], batch["edges"], self._own, self._varlen)
         )
         inputs = batch["inputs"]
+        if self.last:
+            self.last.places = batch["places"]
         return hidden_states(self.model, inputs) if self.head else self.model(**inputs)
 
     def __call__(self, _model: Any, batch: Any) -> Any:
@@ -156,6 +166,22 @@ class NextToken:
             one, other = (self._on_trial(row, last)[:, len(row.ids) :] for row in (first, second))
         if self._differ(one, other, 4) or self._differ(alone, one, 200):
             raise NotImplementedError("a row changes the next one's result")
+
+    def _spare_last_block(self) -> None:
+        ids = self._rows[0].ids
+        row = Tokens(ids, np.where(np.arange(len(ids)) % 2, ids, IGNORED))
+        places = self.collate([row])["places"]
+        expected = self._on_trial(row)[:, places]
+        with contextlib.suppress(Exception):  # A model that does not fit may fail in any way.
+            self.last = LearnedOnly(self.model)
+            # It shows in whatever reads it.
+            self.last.filler = float("nan")
+            if not self._differ(expected, self._on_trial(row)[:, places], 200):
+                self.last.filler = 0.0
+                return
+        if self.last:
+            self.last.remove()
+        self.last = None
 
     def _check_padded(self) -> None:
         first, _, last = self._rows

@@ -2,16 +2,19 @@
 
 import functools
 import random
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations import sdpa_attention
 
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up
-from trainpool.components.llm import attention, compiling, memory
+from trainpool.components.llm import attention, compiling, libraries, memory
 from trainpool.components.llm.sft import NextToken
 from trainpool.components.llm.store import Tokens
 from trainpool.components.training.process_group import Group
@@ -75,6 +78,38 @@ def test_attention_stays_on_the_gpu_and_has_a_key_for_each_head(dtype, varlen, m
         result, _ = attention._attend(layer, query, key, key, attention.Mask(None), scaling=0.2)
     assert (result.shape, result.device, result.dtype) == ((1, 12, 8, 16), META, dtype)
     assert heads == [{8}] * (1 if varlen else 2)
+
+
+def test_rows_that_are_not_joined_have_a_key_for_each_head_too(monkeypatch):
+    heads, model = (
+        [],
+        transformers.AutoModelForCausalLM.from_pretrained(save("llama", num_key_value_heads=1)),
+    )
+
+    def sdpa(query, key, value, **_):
+        heads.append((query.shape[1], key.shape[1]))
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
+    model(torch.arange(5)[None])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        libraries.set_up()
+    model(torch.arange(5)[None])
+    assert heads == [(2, 1), (2, 1), (2, 2), (2, 2)]
+
+
+def test_a_library_gets_no_code_from_the_hub_as_it_is_imported(monkeypatch):
+    Path("kernels.py").write_text("def get_kernel(): pass")
+    Path("asking.py").write_text(
+        "try:\n    from kernels import get_kernel\nexcept ImportError:\n    get_kernel = None"
+    )
+    monkeypatch.syspath_prepend(".")
+    before = sys.modules.get("kernels", "absent")
+    libraries.import_without_kernels("asking")
+    assert sys.modules.pop("asking").get_kernel is None
+    assert sys.modules.get("kernels", "absent") is before
 
 
 def refusal(config, method, gib, capability, monkeypatch):

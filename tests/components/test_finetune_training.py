@@ -14,7 +14,7 @@ import transformers
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up, trained
 from tests.rigs.marks import repeats
-from trainpool.components.llm import adapters, attention, memory, models, trainee
+from trainpool.components.llm import adapters, attention, last_block, memory, models, trainee
 from trainpool.components.training.dealing import Dealer
 from trainpool.components.training.recipe import BadInput
 from trainpool.components.training.trainer import Trainer
@@ -45,10 +45,19 @@ def loss_of(done):
 def test_the_fast_way_gives_the_plain_loss_and_gradient(model_type, changes, method):
     with set_up(save(model_type, **changes), method=method) as run:
         assert run.objective.is_joined
+        # gpt-oss's MLP gives its routers' scores too.
+        assert bool(run.objective.last) == (model_type != "gpt_oss")
         run.objective.head.rows = 7
         tiny_models.assert_as_plain(run)
         named = run.model.named_parameters()
         assert not [name for name, each in named if each.requires_grad and "vision" in name]
+
+
+def test_an_mlp_that_later_positions_read_runs_on_all(monkeypatch):
+    monkeypatch.setattr(last_block, "blocks", lambda model: model.model.layers[:1])
+    with set_up(save("llama")) as run:
+        assert not run.objective.last
+        tiny_models.assert_as_plain(run)
 
 
 @pytest.mark.parametrize(
