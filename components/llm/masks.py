@@ -28,6 +28,10 @@ _SWITCH = re.compile(r"<?/\w+>?\s*$")
 _THINKING = ("reasoning_content", "thinking")
 # Stands inside a special token that a message has as text. The text is tokenised apart there.
 BREAK = MARK.format("b")
+_TO_REASON = (
+    'Set the column chat_template_kwargs to {"enable_thinking": true} if the model has that, write '
+    "the reasoning in the answer's text, or remove it."
+)
 _KNOWN = {"role", "content", "tool_calls", *_THINKING}
 
 
@@ -191,16 +195,32 @@ class _Chat:
         shared = template.shared(ask, self.text[at : at + len(ask)])
         marked, last = self._marked[number], number + 1 == len(self.messages)
         mark = MARK.format(f"r{number}")
-        if f"r{number}" not in self._at and mark in marked["content"] + marked.get("thinking", ""):
+        reasons = mark in marked["content"] + marked.get("thinking", "")
+        if reasons and f"r{number}" not in self._at:
             if last and ask.rstrip().endswith("<think>") and "tool_calls" not in marked:
                 return self._keep_reasoning(number, at, ask)
-            self._note("the model's chat template leaves out reasoning, which is not learned.")
+            if last:
+                raise BadInput(f"the model's chat template leaves out its reasoning. {_TO_REASON}")
+            self._note("as at inference, the chat template drops the reasoning of earlier answers.")
         if shared != ask and last:
-            self._note(
-                f"the model's chat template ends a prompt with {ask[len(shared) :]!r}, and leaves "
-                "that out before this answer. At inference, leave it out too."
-            )
+            return self._finish_prompt(number, at + len(shared), ask, len(shared), reasons)
         return at + len(shared)
+
+    def _finish_prompt(self, number: int, at: int, ask: str, written: int, reasons: bool) -> int:
+        """For a template that ends a prompt with text which it leaves out of a finished chat."""
+        rest, answer = ask[written:], self.text[at:]
+        is_open = ask.rstrip().endswith("<think>")
+        if reasons and rest.strip() and not is_open:
+            raise BadInput(f"the model's chat template asks for no reasoning. {_TO_REASON}")
+        if "<think>" in rest and "<think>" in answer:
+            raise unsure(
+                f"starts message {number + 1} in one way at inference, and in another here"
+            )
+        more = rest + ("</think>\n\n" if is_open and "</think>" not in answer else "")
+        self.text = self.text[:at] + more + answer
+        if f"e{number}" in self._at:
+            self._at[f"e{number}"] += len(more)
+        return at + len(rest)
 
     def _keep_reasoning(self, number: int, at: int, ask: str) -> int:
         """For a template that asks for reasoning at inference, and strips it from every chat."""
@@ -237,7 +257,7 @@ class _Chat:
         if any(self.text.count(name, start, at) < names.count(name) for name in names):
             raise unsure(f"leaves out a tool call of message {number + 1}")
         if names and template.lacks_arguments and any(c["function"]["arguments"] for c in calls):
-            self._note("the model's chat template leaves out the arguments of tool calls.")
+            raise unsure("leaves out the arguments of tool calls")
         return at
 
 

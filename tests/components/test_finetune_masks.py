@@ -65,7 +65,11 @@ def encode(tokenizer, row):
         (CLOSING, TWO, [f"North{END}", f"Quite.{END}"]),
         (CLOSING, [TWO[0], assistant("North", weight=0), *TWO[2:]], [f"Quite.{END}"]),
         (CLOSING, [assistant("Hi"), *TWO[:2], TWO[3]], [f"Hi{END}", f"North{END}", f"Quite.{END}"]),
-        (THINKING, CALLS, [f"CALL weather{END}", f"<think></think>No.{END}"]),
+        (
+            THINKING,
+            [CALLS[0], assistant(None, tool_calls=[call({})]), *CALLS[2:]],
+            [f"CALL weather{END}", f"<think></think>No.{END}"],
+        ),
         (
             THINKING,
             [
@@ -136,6 +140,12 @@ def test_templates_that_rewrite_turns(tokenizer, template, messages, learned):
             [user("a"), assistant("<think>\nHm</think>Fig")],
             ["Hm</think>Fig<\uff5cend▁of▁sentence\uff5c>"],
         ),
+        (
+            "deepseek_r1_distill",
+            [user("a"), assistant("Fig")],
+            ["</think>\n\nFig<\uff5cend▁of▁sentence\uff5c>"],
+        ),
+        ("gemma4_v9", TWO[:2], ["North<turn|>"]),
     ],
 )
 def test_real_templates_to_the_letter(tokenizer, name, messages, learned):
@@ -183,9 +193,8 @@ def test_every_template_that_trl_ships(tokenizer):
                     assert ask.startswith(before) and not learned.startswith(
                         ask[len(before) :][:3] or "\0"
                     ), path.name
-                    assert re.fullmatch(r"(?s)\s*|.*(think|thought).*", ask[len(before) :]), (
-                        path.name
-                    )
+                    left_out = "" if number == 3 else r"(?s)\s*|.*(think|thought).*"
+                    assert re.fullmatch(left_out, ask[len(before) :]), path.name
     assert len(paths) >= 16 and with_calls > len(paths) / 2
 
 
@@ -205,11 +214,14 @@ def test_every_template_that_trl_ships(tokenizer):
             chat(TWO[0], assistant("", tool_calls=[call(), call()])),
             "out a tool call",
         ),
+        (CLOSING, chat(TWO[0], assistant("b", thinking="c")), "leaves out its reasoning"),
+        (real("laguna"), chat(TWO[0], assistant("b", thinking="c")), "asks for no reasoning"),
+        (THINKING, chat(*CALLS), "leaves out the arguments"),
         (CLOSING, chat(TWO[0], assistant(END)), "only an end token"),
         (None, {"text": "cut \ud83d"}, "rows:1: it has half of a character"),
         (None, chat(user("cut \ud83d"), TWO[1]), "rows:1: it has half of a character"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_what_a_template_cannot_show_is_refused(tokenizer, template, row, message):
     tokenizer.chat_template = template
@@ -221,6 +233,7 @@ def test_what_a_template_leaves_out_is_named(tokenizer):
     row = chat(
         user("a", name="Al"),
         assistant("b", thinking="c"),
+        *TWO[:2],
         chat_template_kwargs={"enable_thinking": False},
     )
     warnings = encode(tokenizer, row)[2]
