@@ -127,7 +127,7 @@ def finetune_classes(
     label_column: str = "",
     prompt_template: str = "",
     eval_fraction: float = 0.1,
-    max_length: int = 512,
+    max_length: int = 0,
     method: str = "full",
     lora_rank: int = 16,
     lora_alpha: int = 32,
@@ -151,7 +151,7 @@ def finetune_classes(
         label_column: Its label, as a name or a number. Default: `label`.
         prompt_template: Makes the text from columns, such as `{title}: {body}`.
         eval_fraction: The share of the rows that is held out.
-        max_length: Longer texts are cut to this many tokens. With 0, each must fit whole.
+        max_length: Above 0, longer texts are cut to this many tokens. With 0, each must fit whole.
         method: `full` to train every weight, `lora`, or `qlora` for adapters on a 4-bit model.
         lora_rank: The rank of the adapters.
         lora_alpha: Their scale is this over the rank.

@@ -60,6 +60,7 @@ def classify(
     export_uri: str = "",
     text: str = "The bread was excellent.",
     report_to: str = "none",
+    max_length: int = 0,
 ) -> Outputs:
     tuned = components.finetune_classifier(
         dataset=make_reviews(data=data).output,
@@ -68,6 +69,7 @@ def classify(
         text_column=text_column,
         label_column=label_column,
         base_model=base_model,
+        max_length=max_length,
         epochs=epochs,
         learning_rate=learning_rate,
         export_uri=export_uri,
