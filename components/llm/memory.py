@@ -86,10 +86,11 @@ class Memory:
         # Of the gradients, and of each of the optimizer's two moments.
         state, free = 4 * sum(each.numel() for each in trained), free_bytes(group.device)
         no_room = self._no_room(f"a row of {longest:,} tokens does not fit", free, True)
-        ids = np.resize(objective.sample, longest)
+        # From its end, where T5 and BART need their end token.
+        ids = np.resize(objective.sample[::-1], longest)[::-1].copy()
 
         def batch(length: int, count: int = 1) -> Any:
-            row = Tokens(ids[:length], ids[:length])
+            row = Tokens(ids[-length:], ids[-length:])
             return moved(objective.collate([row] * count), group.device)
 
         def fits(count: int) -> bool:

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from sklearn import metrics
 
 from tests.components import tiny_models
+from tests.components.tiny_models import END
 from trainpool.components import finetune_classifier
 from trainpool.components.llm.classifier import ClassifierRun, _commonest
 from trainpool.components.llm.labelled import LabelledPreparation
@@ -204,6 +206,18 @@ def test_a_bases_own_head_keeps_its_rows():
     assert names == [*own, "a"] and facts["accuracy"] >= 6 / 7
     with pytest.raises(BadInput, match="the training diverged"):
         classified(base, renamed(*own), learning_rate=5.0)
+
+
+def test_a_model_that_needs_its_end_token_gets_it_in_the_trial_too():
+    config = tiny_models.config_of("t5", decoder_start_token_id=0, eos_token_id=END, d_kv=16)
+    transformers.AutoModel.from_config(config).save_pretrained("t5")
+    tokenizer = tiny_models.tokenizer()
+    ending = tokenizers.processors.TemplateProcessing("$A <end>", None, [("<end>", END)])
+    tokenizer.backend_tokenizer.post_processor = ending
+    tokenizer.pad_token = "!"
+    tokenizer.save_pretrained("t5")
+    done = tiny_models.trained("t5", ClassifierRun, finetune_classifier, data=write(), max_steps=1)
+    assert done["metrics"].metadata["steps"] == 1
 
 
 def test_a_base_that_lacks_more_than_its_head_is_refused():
