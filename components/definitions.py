@@ -1,6 +1,7 @@
 """Where the functions and classes of a pipeline's file or a notebook are written."""
 
 import ast
+import collections
 import contextlib
 import enum
 import importlib.util
@@ -93,7 +94,8 @@ class Definition:
                 is_data = not (key.startswith(("__", "_abc_")) or hasattr(each, "__get__"))
             if is_data and inspect.isclass(each) and each.__qualname__ == f"{name}.{key}":
                 yield from self.state(each.__qualname__, each)
-            elif is_data:
+            # torch makes this one anew for each autograd function.
+            elif is_data and key != "_backward_cls":
                 yield f"{name}.{key}", each
 
 
@@ -124,6 +126,9 @@ class Program:
 
     def definition_of(self, value: Any) -> Definition | None:
         """None unless exactly one can be told to be it."""
+        if hasattr(value, "dispatch") and len(getattr(value, "registry", ())) > 1:
+            # Other statements have added to this singledispatch.
+            return None
         if id(value) in self.decorated:
             return self.decorated[id(value)]
         inner, is_class = unwrapped(value), inspect.isclass(value)
@@ -137,7 +142,8 @@ class Program:
             # Otherwise it was wrapped or unwrapped after its definition.
             found = [e for e in found if (is_local if e.decorators else inner is value)]
         elif not found and (is_local or self.scope.get(name) is value):
-            found = named
+            is_plain = named and not named[-1].node.col_offset and not is_local
+            found = named[-1:] if is_plain else named
         # A notebook may have run a cell many times.
         found = [each for each in found if each.within is found[-1].within]
         return found[0] if len(found) == 1 else None
@@ -148,6 +154,38 @@ class Program:
         names = (node.id for node in used if isinstance(node, ast.Name))
         later = (name for name in names if self._bound.get(name, (0, 0)) > found.order)
         return [name for name in later if not callable(self.scope.get(name))]
+
+    def constants(self) -> Iterator[tuple[str, Any]]:
+        """The globals that are written as plain data, where importing it leaves them so."""
+        top = [node for text in self.texts for node in _at_top_level(text.tree)]
+        run = self._may_have_run(top)
+        named = [node.id for node in run if isinstance(node, ast.Name)]
+        bound = [n.id for n in top if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)]
+        bound += [name for node in run if isinstance(node, ast.Global) for name in node.names]
+        bound += [node.asname or node.name for node in top if isinstance(node, ast.alias)]
+        if {"*", "globals", "locals", "vars", "exec"} & {*named, *bound}:
+            return
+        for node in (node for text in self.texts for node in text.tree.body):
+            target = getattr(node, "targets", [getattr(node, "target", None)])[0]
+            if isinstance(target, ast.Name) and bound.count(target.id) == 1:
+                with contextlib.suppress(ValueError, TypeError):
+                    written = ast.literal_eval(getattr(node, "value", ast.Constant(None)))
+                    is_fixed = isinstance(written, int | float | str)
+                    # What starts empty is a cache, or a registry.
+                    if is_fixed or (written and named.count(target.id) == 1):
+                        yield target.id, written
+
+    def _may_have_run(self, top: list[Any]) -> list[Any]:
+        """Those nodes, and those of each definition that they mention."""
+        parts = (getattr(node, key, []) for node in top for key in ("decorator_list", "bases"))
+        run = [*top, *(node for part in parts for each in part for node in ast.walk(each))]
+        left = collections.defaultdict(list)
+        for each in self._all:
+            left[each.name].append(each.node)
+        for node in run:
+            for found in left.pop(node.id, []) if isinstance(node, ast.Name) else []:
+                run += ast.walk(found)
+        return run
 
     def imports_of(self, name: str, value: Any) -> list[tuple[str, str]]:
         """The imports that give this very thing that name, each with what follows its `from`."""

@@ -68,6 +68,7 @@ class Functions:
         changes = outside_state.Changes(modules.reached(self.imports), modules, self.source)
         for program in self._scopes.values():
             changes.refuse(program, self._nodes)
+        changes.refuse_changed_constants()
 
     def _role(self, role: str, function: Any) -> str:
         inner = inspect.unwrap(function)
@@ -134,10 +135,16 @@ class Functions:
         owner, _, own = getattr(value, "__qualname__", "").rpartition(".")
         if inspect.isclass(scope.get(owner)) and getattr(scope[owner], own, None) is value:
             return f"{self._copy(scope[owner], scope)}.{own}"
-        if not (found := self._of(scope).definition_of(value)):
+        found = self._of(scope).definition_of(value)
+        if not found and (line := values.named_tuple(value)):
+            self._is_new(self._copies.setdefault(id(value), value.__name__), value)
+            self._top.append(line)
+            self.written.add(line)
+            return str(value.__name__)
+        if not found:
             raise InputError(
-                f"{unwrapped(value).__name__} cannot be copied, as it is not what one `def`, "
-                f"`class` or line with one lambda made. Write it so. Or: {_MOVE_IT}"
+                f"{unwrapped(value).__name__} cannot be copied, since more than one `def`, "
+                f"`class` or lambda may have made it, or none. {_MOVE_IT}"
             )
         name = self._copies[id(value)] = found.name or f"_lambda_{len(self._copies)}"
         self._is_new(name, value)

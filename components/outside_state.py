@@ -57,14 +57,28 @@ class Changes:
     def __init__(self, imported: Collection[str], modules: UserModules, copied: str) -> None:
         self._tops = {name.partition(".")[0] for name in (*imported, "torch")}
         self._tops -= {*PIPELINE_LIBRARIES}
-        self._modules, self._copied = modules, copied
-        own = (name for name in imported if name in sys.modules and modules.is_users(name))
+        self._modules = modules
+        own = [sys.modules[n] for n in imported if n in sys.modules and modules.is_users(n)]
         self._homes = {
-            id(value): name
-            for name in own
-            for value in vars(sys.modules[name]).values()
+            id(value): module.__name__
+            for module in own
+            for value in vars(module).values()
             if not (callable(value) or inspect.ismodule(value) or isinstance(value, _IMMUTABLE))
         }
+        self._own = [Program(vars(module)) for module in own if _has_source(module)]
+        self._code = "".join([copied, *(text.text for each in self._own for text in each.texts)])
+
+    def refuse_changed_constants(self) -> None:
+        """However that came about."""
+        for program in self._own:
+            for name, written in program.constants():
+                if repr(now := program.scope.get(name, written)) != repr(written):
+                    raise InputError(
+                        f"{program.scope['__name__']}.{name} is {now!r:.80} here, and would be "
+                        f"{written!r:.80} on the replicas, which import that module afresh. Change "
+                        "it inside one of your functions, or pass the value in `options`. If you "
+                        "have edited its file, restart Python."
+                    )
 
     def refuse(self, program: Program, copied: Collection[ast.AST]) -> None:
         for text in program.texts:
@@ -103,16 +117,26 @@ class Changes:
             return home
         if top in sys.stdlib_module_names:
             key = re.search(r"environ\b\D*?'(\w+)'", ast.unparse(node))
-            is_read = key and re.search(f"['\"]{key[1]}['\"]", self._copied)
+            is_read = key and re.search(f"['\"]{key[1]}['\"]", self._code)
             return "os.environ" if is_read and not is_inner else ""
-        return "" if is_inner or last in _HARMLESS or (top == "torch" and last in _COPIED) else top
+        is_harmless = isinstance(node, ast.Expr) and (is_inner or last in _HARMLESS)
+        return "" if is_harmless or (top == "torch" and last in _COPIED) else top
+
+
+def _has_source(module: Any) -> bool:
+    return str(getattr(module, "__file__", "")).endswith(".py")
 
 
 def _statements(
     tree: ast.AST, scope: Scope, skipped: Collection[Any], is_inner: bool = False
 ) -> Iterator[tuple[ast.stmt, bool]]:
     """Each with whether it is inside a definition. A KFP component's body never runs here."""
-    for node in ast.iter_child_nodes(tree):
+    is_not_run = (
+        isinstance(tree, ast.If)
+        and scope.get("__name__") != "__main__"
+        and ast.unparse(tree.test) == "__name__ == '__main__'"
+    )
+    for node in vars(tree)["orelse"] if is_not_run else ast.iter_child_nodes(tree):
         is_definition = isinstance(node, DEFINITIONS)
         is_component = is_definition and hasattr(scope.get(vars(node)["name"]), "python_func")
         if node not in skipped and not is_component:

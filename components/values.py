@@ -98,6 +98,17 @@ def expression(module: str, name: str) -> str:
     return f"__import__('importlib').import_module({module!r}){f'.{name}' if name else ''}"
 
 
+def named_tuple(value: Any) -> str | None:
+    """The line that makes such a class."""
+    if getattr(value, "__bases__", ()) != (tuple,) or not hasattr(value, "_field_defaults"):
+        return None
+    name, defaults = value.__name__, literal([*value._field_defaults.values()])
+    made = (
+        f"{expression('collections', 'namedtuple')}({name!r}, {value._fields}, defaults={defaults})"
+    )
+    return defaults and f"{name} = {made}"
+
+
 def literal(value: Any) -> str | None:
     """Plain data, as Python would be written."""
     if type(value) is set:

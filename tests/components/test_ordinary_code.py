@@ -63,7 +63,7 @@ def sent(code, others={}):
         "from functools import lru_cache\n@lru_cache(maxsize=2)\ndef model(): return 7",
         "def twice(f):\n    def wrapper(): return 2 * f() + 1\n    return wrapper\n@twice\ndef three(): return 3\ndef model(): return three()",
         "import dataclasses, enum\nclass Kind(enum.Enum):\n    A = 3\n@dataclasses.dataclass\nclass Settings:\n    width: int = 1\nS = Settings()\nS.width = 4\ndef model(): return S.width + Kind.A.value",
-        "import functools, logging, re, typing\nlog = logging.getLogger(__name__)\nclass Pair(typing.NamedTuple):\n    a: int\n    b: int = 0\nadd = functools.partial(sum, start=4)\nD = re.compile('.')\nhalf = lambda x: x // 2\ndef model(): return log.debug('') or add(Pair(half(4), len(D.findall('a'))))",
+        "import collections, functools, logging, re\nlog = logging.getLogger(__name__)\nPair = collections.namedtuple('Pair', 'a b')\nadd = functools.partial(sum, start=4)\nD = re.compile('.')\nhalf = lambda x: x // 2\ndef model(): return log.debug('') or add(Pair(half(4), len(D.findall('a'))))",
         "KINDS = {}\ndef register(c):\n    KINDS[c.__name__] = c\n    return c\n@register\nclass A:\n    n = 7\ndef model(): return KINDS['A'].n",
         "import os\nWIDTH = len(os.listdir('own')) + 6\nNAMES = {'b', 'a'}\nLIMIT = float('inf')\ndef model(): return min(WIDTH, LIMIT) * len(NAMES) // 2",
         "try:\n    import absent as codec\nexcept ImportError:\n    import json as codec\nfrom os.path import basename as last\ndef model(): return codec.loads(last('a/7'))",
@@ -152,7 +152,7 @@ def test_another_pipelines_file_is_cut_too():
     )
 
 
-LIB = "n = 7\nsizes = {}\ndef widen(): pass\ndef model(): return n"
+LIB = "class Own: pass\nown = Own()\nm = 1\ndef set_up():\n    global m\n    m = 2\nset_up()\nn = 7\ntwice = 2 * n\nsizes = {}\ndef widen(to=7):\n    global n\n    n = to\ndef model(): return n"
 
 
 @pytest.mark.parametrize(
@@ -166,6 +166,15 @@ LIB = "n = 7\nsizes = {}\ndef widen(): pass\ndef model(): return n"
         (
             "import functools\ndef n(): pass\nn = functools.cache(n)\ndef model(): return n()",
             "n cannot be copied",
+        ),
+        (
+            "import functools\n@functools.singledispatch\ndef n(x): pass\n@n.register(int)\ndef _(x): pass\ndef model(): return n(1)",
+            "n cannot be copied",
+        ),
+        ("from lib import model, widen\n_ = widen(9)", "lib.n is 9 here, and would be 7"),
+        (
+            "import yaml\ndef patch(): yaml.a = 1\ndef model(): return yaml",
+            "`yaml.a = 1` may change yaml",
         ),
         (
             "def times(n): return lambda f: f\nN = 1\n@times(N)\ndef model(): pass\nN = 2",
@@ -199,8 +208,9 @@ def test_what_cannot_work_is_refused_at_once(code, message):
         sent(code, {"other.py": "import trainpool\nn = 1", "lib.py": LIB})
 
 
-def test_a_call_whose_result_is_kept_is_no_change():
-    code = "import lib\nfrom lib import model\n_ = lib.widen()\nprint(lib.sizes)"
+def test_what_changes_no_module_is_not_refused():
+    code = "import lib\nfrom lib import model\n_ = lib.widen()\nprint(lib.sizes)\n"
+    code += "if __name__ == '__main__':\n    lib.n = 1"
     assert sent(code, {"lib.py": LIB}) == ("7", ["lib.py"])
 
 
@@ -238,7 +248,14 @@ def test_tensors_modules_and_torchs_settings_arrive_and_compile_to_the_same_byte
     code = "import numpy, torch\ntorch.manual_seed(1)\ntorch.set_default_dtype(torch.float64)\n"
     code += "MEAN = torch.randn(2, 3).T.bfloat16()\nNET = torch.nn.Linear(3, 1)\nMEAN[0] += 1\n"
     code += "MORE = numpy.arange(3), torch.ones(0, 2), frozenset('abc'), torch.tensor(True)\n"
-    write_files("own", {"p.py": code + "def model(): return MEAN, NET, MORE" + END})
+    write_files(
+        "own",
+        {
+            "p.py": code
+            + "class F(torch.autograd.Function): pass\ndef model(): return MEAN, NET, MORE, F"
+            + END
+        },
+    )
     try:
         for name in ("x.yaml", "again.yaml"):
             trainpool.compile("own/p.py", {}, name)
