@@ -7,6 +7,7 @@ from kfp.dsl.pipeline_context import Pipeline
 from kfp.dsl.python_component import PythonComponent
 
 from trainpool.errors import InputError
+from trainpool.ir import loading
 
 # By each command that it has had, since a pipeline keeps nothing else of a component.
 _BY_COMMAND: dict[tuple[str, ...], "Renewed"] = {}
@@ -54,3 +55,6 @@ def renew(component: Any) -> None:
         container = executor["container"] if "container" in executor else {}  # noqa: SIM401
         if "command" in container and (maker := _BY_COMMAND.get(tuple(container["command"]))):
             container["command"] = maker.renew(others)
+
+
+loading.BEFORE_READING.append(renew)

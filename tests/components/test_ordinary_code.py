@@ -11,7 +11,6 @@ import pytest
 import trainpool
 from tests.rigs.processes import Started
 from tests.rigs.project import noise, write_files
-from trainpool.components.renewing import renew
 from trainpool.ir import files
 from trainpool.packaging.component import without_archives
 from trainpool.runtime.step.project import Project
@@ -225,8 +224,6 @@ def test_a_value_is_taken_when_the_component_is_used():
 def test_a_value_that_changes_after_the_pipeline_is_defined_is_renewed():
     write_files("own", {"p.py": "N = 1\ndef model(): return N" + END + "N = 7"})
     trainpool.compile("own/p.py", {}, "x.yaml")
-    renew(pipeline := sys.modules["_pipeline_p"].pipeline)
-    trainpool.compile(pipeline, {}, "x.yaml")
     assert on_a_replica() == ("7", [])
 
 

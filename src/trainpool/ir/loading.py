@@ -20,6 +20,8 @@ from trainpool.ir import files, limits
 from trainpool.ir.pipeline import Pipeline
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+# Each is given a pipeline before it is read. `training_component` takes its values then.
+BEFORE_READING: list[Callable[[Any], None]] = []
 
 
 def load(source: Any) -> tuple[Pipeline, Callable[[], str]]:
@@ -49,6 +51,8 @@ def from_object(component: Any) -> Pipeline:
             f"{getattr(component, '__name__', type(component).__name__)} is not a pipeline. "
             "Decorate the function with @dsl.pipeline, and pass it without calling it."
         )
+    for update in BEFORE_READING:
+        update(component)
     try:
         spec = MessageToDict(component.pipeline_spec)
     except (ValueError, SerializeToJsonError) as error:

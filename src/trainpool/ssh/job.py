@@ -41,6 +41,8 @@ class SshJob:
     cwd: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     max_restarts: int = 0
+    # Without this, the results of a failed job stay on the hosts.
+    always_fetches: bool = False
 
 
 def new_folder(access: Access) -> str:
@@ -125,7 +127,7 @@ class SshGroup:
         if has_all and not verdict.code:
             return self._fetch(job, job.destination, verdict) if job.destination else verdict
         # After a signal, the user waits for no transfer.
-        if has_all and holding and job.destination and not self._signal:
+        if has_all and holding and job.destination and job.always_fetches and not self._signal:
             brought = f"Its files were brought back to {os.path.relpath(job.destination)}."
             fetched = self._fetch(job, job.destination, replace(verdict, code=0, report=brought))
             return replace(verdict, report=f"{verdict.report}\n{fetched.report}")

@@ -311,10 +311,25 @@ def test_a_sharded_checkpoint_comes_back_whole(kfp):
     dcp.load(state, checkpoint_id=outputs["model"], no_dist=True)
     assert state["weights"].tolist() == [0, 0, 0, 1, 1, 1]
     assert (outputs["model"] / "note").read_text() == "rank 0"
+    assert (outputs["model"] / "note.replica-1").read_text() == "rank 1"
     assert "warning: replica 1 and an earlier one wrote different bytes to model/note" in step.log
     for name, folder in (("moved", "other"), ("elsewhere", "elsewhere")):
         assert outputs[name].name == folder
         assert sorted(path.name for path in outputs[name].iterdir()) == ["0", "1"]
+
+
+@dsl.container_component
+def scatter(model: Output[Model]):
+    script = 'echo $RANK > "$0"; echo $RANK > best-$RANK.pt'
+    return dsl.ContainerSpec(image=IMAGE, command=["sh", "-ec", script, model.path])
+
+
+def test_files_outside_the_outputs_get_an_output_of_their_own(kfp):
+    project.write_files("source", {"a.py": ""})
+    step = kfp.start(scatter, block(tasks={"scatter": {}}, source="source"), "scatter")
+    kept = Path(step.outputs()["trainpool-files"].uri)
+    found = {path.name: path.read_text().strip() for path in kept.iterdir()}
+    assert found == {"best-0.pt": "0", "best-1.pt": "1", "model.replica-1": "1"}
 
 
 @dsl.container_component

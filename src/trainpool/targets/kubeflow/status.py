@@ -10,6 +10,7 @@ from trainpool.ir.archives import is_added
 from trainpool.ir.outputs import run_outputs
 from trainpool.ir.pipeline import Task
 from trainpool.results import FINAL_STATES, RunStatus, State, TaskExecution
+from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
 from trainpool.targets.client import last_words, latest_of, sum_up
 from trainpool.targets.kubeflow.executions import executions_of
 from trainpool.targets.kubeflow.pod_logs import PodLogs
@@ -31,6 +32,11 @@ def status_of(record: Record, url: str, logs: PodLogs, results: Results | None =
     if results:
         pairs = list(results.added_to(record, executions))
         executions, warnings = [each for each, _ in pairs], [pair for pair in pairs if pair[1]]
+    # The log names this one where it has any files.
+    executions = [
+        replace(each, outputs={k: v for k, v in each.outputs.items() if k != BESIDE_OUTPUTS})
+        for each in executions
+    ]
     not_started: State = "skipped" if has_ended or record.was_terminated else "pending"
     known = RunStatus(
         run.id,

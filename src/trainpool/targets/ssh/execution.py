@@ -110,6 +110,7 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
             variables.LIBRARY: f"{folder}/library",
         },
         max_restarts=spec.policy.max_restarts,
+        always_fetches=True,
     )
 
     log_of = functools.cache(lambda rank: LogFile(f"{record}/rank-{rank}.log"))
