@@ -6,21 +6,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainpool.api import compile, distribute, plan, run, submit, tag, upload
-    from trainpool.checking import check
-    from trainpool.config.layers import Config, load_config
-    from trainpool.errors import InputError, RunFailed, TrainpoolError
-    from trainpool.history import get_run, list_runs, retry
-    from trainpool.previewing import preview
-    from trainpool.results import Plan, RunResult, RunStatus
-    from trainpool.runs.handle import Run
-    from trainpool.scheduling import (
+    from trainpool.api.check import check
+    from trainpool.api.pipelines import compile, distribute, plan, run, submit, tag, upload
+    from trainpool.api.preview import preview
+    from trainpool.api.runs import get_run, list_runs, retry
+    from trainpool.api.schedules import (
         create_schedule,
         delete_schedule,
         list_schedules,
         pause_schedule,
         resume_schedule,
     )
+    from trainpool.config.layers import Config, load_config
+    from trainpool.errors import InputError, RunFailed, TrainpoolError
+    from trainpool.results import Plan, RunResult, RunStatus
+    from trainpool.runs.handle import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,14 +52,8 @@ __all__ = [
     "upload",
 ]
 _HOMES = (
-    "errors",
-    "results",
-    "config.layers",
-    "api",
-    "history",
-    "previewing",
-    "scheduling",
-    "checking",
+    *("errors", "results", "config.layers"),
+    *("api.pipelines", "api.runs", "api.preview", "api.schedules", "api.check"),
 )
 
 

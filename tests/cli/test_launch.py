@@ -114,5 +114,5 @@ def test_by_hand_the_primary_takes_only_replicas_of_its_own_job():
 def test_it_imports_nothing_heavy():
     command = ["python3", "-X", "importtime", "-m", "trainpool", "launch", "--launcher", "direct"]
     imported = Started([*command, "train.py", ""]).ends_with(0).stderr.split()
-    assert "trainpool.launch" in imported
+    assert "trainpool.api.launch" in imported
     assert not {"kfp", "pydantic", "yaml", "torch"} & set(imported)

@@ -11,7 +11,8 @@ import pytest
 
 from tests.rigs.marks import repeats
 from tests.rigs.vertex_user import give
-from trainpool.runs import cron, crontab
+from trainpool.api import crontab
+from trainpool.config import cron
 
 PIPELINE = """\
 from kfp import dsl

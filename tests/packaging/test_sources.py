@@ -8,7 +8,7 @@ import pytest
 
 from tests.rigs.project import track, write_files
 from trainpool import InputError
-from trainpool.packaging import limits
+from trainpool.packaging import source_size
 from trainpool.packaging.sources import list_folder, why_left_out
 
 KEY = "-----BEGIN PRIVATE KEY-----"
@@ -144,7 +144,7 @@ def test_a_folder_that_is_too_large_is_refused_with_an_exclude_that_works(large,
 
 
 def test_too_many_files_are_not_all_counted(monkeypatch):
-    monkeypatch.setattr(limits, "FILES", 20)
+    monkeypatch.setattr(source_size, "FILES", 20)
     write_files("source", {"a.py": "", **{f"images/{n // 10}/{n}.jpg": "" for n in range(200)}})
     with pytest.raises(InputError, match=r'at least 0 B in 31 files.*exclude: \["/images/"\]'):
         list_folder(Path("source"), limited=True)

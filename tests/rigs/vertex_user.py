@@ -24,14 +24,14 @@ from trainpool import cli
 _WAITERS = [
     "google.api_core.retry.retry_unary",
     "google.api_core.retry.retry_base",
-    "trainpool.checking",
+    "trainpool.api.check",
     "trainpool.runs.handle",
-    "trainpool.targets.vertex.cloud_logging",
-    "trainpool.targets.vertex.failures",
-    "trainpool.targets.vertex.fallbacks",
-    "trainpool.targets.vertex.logs",
-    "trainpool.targets.vertex.schedules",
-    "trainpool.targets.vertex.training_jobs",
+    "trainpool.targets.vertex.client.cloud_logging",
+    "trainpool.targets.vertex.client.failures",
+    "trainpool.targets.vertex.client.fallbacks",
+    "trainpool.targets.vertex.client.logs",
+    "trainpool.targets.vertex.client.schedules",
+    "trainpool.targets.vertex.client.training_jobs",
 ]
 BLOCK = {"enabled_for_node_names": ["train"], "replicas": 2, "nproc_per_node": 2}
 EXITED = "The replica workerpool0-0 exited with a non-zero status of 1."

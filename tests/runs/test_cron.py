@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 from cronsim import CronSim
 
+from trainpool.api import crontab
+from trainpool.config import cron
 from trainpool.errors import InputError
-from trainpool.runs import cron, crontab
 
 NOW = datetime(2027, 3, 26, 12, tzinfo=timezone.utc)
 

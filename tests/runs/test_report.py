@@ -12,10 +12,10 @@ from bs4 import BeautifulSoup
 
 from trainpool.errors import InputError
 from trainpool.results import Artifact, RunStatus, TaskExecution, TaskStatus
-from trainpool.runs import report_chart
-from trainpool.runs.report import write_report
-from trainpool.runs.report_curves import Curve
-from trainpool.runs.report_log import Findings
+from trainpool.runs.report import chart
+from trainpool.runs.report.curves import Curve
+from trainpool.runs.report.log import Findings
+from trainpool.runs.report.page import write_report
 from trainpool.runtime.ranks.metrics_log import PREFIX
 
 
@@ -173,8 +173,8 @@ def test_any_numbers_stay_inside_the_chart(values):
     )
     drawn = [point for path in found.select(".dots") for point in points(path)]
     assert len(drawn) == sum(map(math.isfinite, values))
-    assert all(report_chart.LEFT <= x <= report_chart.RIGHT for x, _ in drawn)
-    assert all(report_chart.TOP <= y <= report_chart.BOTTOM for _, y in drawn)
+    assert all(chart.LEFT <= x <= chart.RIGHT for x, _ in drawn)
+    assert all(chart.TOP <= y <= chart.BOTTOM for _, y in drawn)
     crosses = "".join(path["d"] for path in found.select(".crosses"))
     assert crosses.count("M") == len(values) - len(drawn)
     ticks = [text.text for text in found.select("text[text-anchor=end]")]

@@ -2,7 +2,7 @@ import pytest
 
 from trainpool import InputError
 from trainpool.results import RunStatus, TaskExecution, TaskStatus
-from trainpool.runs.selection import Selection
+from trainpool.runs.log_filter import Selection
 
 
 def test_a_task_of_unknown_size_has_the_ranks_that_its_log_shows():

@@ -18,7 +18,7 @@ _EPILOG = (
 @shared_options
 def check(options: Options, pipeline: str | None) -> None:
     """Prove your set-up with a tiny job. Exits 1 if anything fails."""
-    from trainpool import checking
+    from trainpool.api import check as checking
 
     result = checking.check(options.config(), pipeline, options.parameters())
     show(options, result)

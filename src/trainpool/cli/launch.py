@@ -120,7 +120,7 @@ def launch(**given: Any) -> None:
 
     # An import could swallow a KeyboardInterrupt, and there is nothing to clean up yet.
     on_stop_signal(lambda number: os._exit(128 + number))
-    from trainpool import launch
+    from trainpool.api import launch
     from trainpool.cli.launch_flags import Flags
 
     show_progress(False)

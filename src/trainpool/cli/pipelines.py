@@ -76,18 +76,18 @@ def show_submitted(options: Options, started: Run, wait: bool) -> None:
 @declare("plan", "pipeline", "pipeline.py -c vertex.yaml")
 def plan(options: Options, pipeline: str) -> None:
     """Show what each task will run as, and what is copied to it."""
-    from trainpool import api
+    from trainpool.api import pipelines
 
-    show(options, api.plan(pipeline, options.config(), options.parameters()))
+    show(options, pipelines.plan(pipeline, options.config(), options.parameters()))
 
 
 @declare("compile", "pipeline", "pipeline.py -c vertex.yaml -o pipeline.yaml")
 @click.option("-o", "--output", required=True, type=click.Path(), help="The file to write.")
 def compile_(options: Options, pipeline: str, output: str) -> None:
     """Write ordinary KFP YAML."""
-    from trainpool import api
+    from trainpool.api import pipelines
 
-    done = api.compile(pipeline, options.config(), output, options.parameters())
+    done = pipelines.compile(pipeline, options.config(), output, options.parameters())
     if options.as_json:
         show(options, done)
     what = ", ".join(f"{task.name} as a {task.runs_as}" for task in done.tasks[:5])
@@ -104,29 +104,31 @@ def compile_(options: Options, pipeline: str, output: str) -> None:
 @declare("upload", "pipeline", "pipeline.yaml")
 def upload(options: Options, pipeline: str) -> None:
     """Send a compiled pipeline's archives to its store."""
-    from trainpool import api
+    from trainpool.api import pipelines
 
     note_unused_parameters(options)
-    show(options, api.upload(pipeline, options.config()))
+    show(options, pipelines.upload(pipeline, options.config()))
 
 
 @declare("run", "pipeline", "pipeline.py --set distributed_training.replicas=2 --param epochs=5")
 @click.option("--cache", is_flag=True, help="Skip tasks whose code and inputs are unchanged.")
 def run(options: Options, pipeline: str, cache: bool) -> None:
     """Run on this machine or the ssh hosts; never in a cloud."""
-    from trainpool import api
+    from trainpool.api import pipelines
 
     with show_local_run(options):
-        show(options, api.run(pipeline, options.config(), options.parameters(), cache))
+        show(options, pipelines.run(pipeline, options.config(), options.parameters(), cache))
 
 
 @declare("submit", "pipeline", "pipeline.py -c vertex.yaml --wait")
 @click.option("--wait", is_flag=True, help="Follow the run, and exit 1 unless it succeeds.")
 def submit(options: Options, pipeline: str, wait: bool) -> None:
     """Start a run on Vertex AI or Kubeflow Pipelines."""
-    from trainpool import api
+    from trainpool.api import pipelines
 
-    show_submitted(options, api.submit(pipeline, options.config(), options.parameters()), wait)
+    show_submitted(
+        options, pipelines.submit(pipeline, options.config(), options.parameters()), wait
+    )
 
 
 COMMANDS = (plan, compile_, upload, run, submit)

@@ -13,7 +13,7 @@ import click
 from trainpool.cli.options import show_progress
 
 if TYPE_CHECKING:
-    from trainpool.previewing import Piece, Preview
+    from trainpool.api.preview import Piece, Preview
 
 # The data's own control characters must not reach the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -50,7 +50,7 @@ def _input(name: str, kind: Any, meaning: str) -> Callable[[_Command], _Command]
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def preview(data: str, as_json: bool, **options: Any) -> None:
     """Show rows as finetune will train on them."""
-    from trainpool import previewing
+    from trainpool.api import preview as previewing
 
     show_progress(verbose=False)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _get(options: Options, run: str) -> Run:
-    from trainpool import history
+    from trainpool.api import runs as history
 
     note_unused_parameters(options)
     return history.get_run(run, options.config())
@@ -27,7 +27,7 @@ def _get(options: Options, run: str) -> Run:
 @shared_options
 def runs(options: Options, state: str | None, limit: int) -> None:
     """List the target's runs, newest first."""
-    from trainpool import history
+    from trainpool.api import runs as history
 
     note_unused_parameters(options)
     found = history.list_runs(options.config(), state, limit)
@@ -80,7 +80,7 @@ def logs(options: Options, run: str, task: str | None, rank: int | None, follow:
 @click.option("--pipeline", type=click.Path(), help="Its file, if the run does not say.")
 def retry(options: Options, run: str, wait: bool, pipeline: str | None) -> None:
     """Finish a failed run: reuse what succeeded, and resume the rest."""
-    from trainpool import history
+    from trainpool.api import runs as history
     from trainpool.results import RunResult
 
     with show_local_run(options):

@@ -45,14 +45,14 @@ def create(
     cache: bool,
 ) -> None:
     """Schedule the pipeline as it is now. For local and ssh, print a crontab line."""
-    from trainpool import scheduling
+    from trainpool.api import schedules
 
     config, parameters = options.config(), options.parameters()
     try:
-        made = scheduling.create_schedule(
+        made = schedules.create_schedule(
             pipeline, cron, config, parameters, timezone, allow_overlap, catch_up, cache
         )
-    except scheduling.NoScheduler as refusal:
+    except schedules.NoScheduler as refusal:
         flags = [("-c", name) for name in options.files]
         flags += [("--set", override) for override in options.overrides]
         flags += [("--target", options.target)] if options.target else []
@@ -69,10 +69,10 @@ def create(
 @shared_options
 def list_(options: Options) -> None:
     """List the schedules, each with its next time."""
-    from trainpool import scheduling
+    from trainpool.api import schedules
 
     _note_unused_parameters(options)
-    _show_all(options, scheduling.list_schedules(options.config()))
+    _show_all(options, schedules.list_schedules(options.config()))
 
 
 @schedule.command(epilog=_example("pause ID"))
@@ -80,10 +80,10 @@ def list_(options: Options) -> None:
 @shared_options
 def pause(options: Options, id: str) -> None:
     """Start no more runs. Those that have started go on."""
-    from trainpool import scheduling
+    from trainpool.api import schedules
 
     _note_unused_parameters(options)
-    _show(options, scheduling.pause_schedule(id, options.config()))
+    _show(options, schedules.pause_schedule(id, options.config()))
 
 
 @schedule.command(epilog=_example("resume ID"))
@@ -91,10 +91,10 @@ def pause(options: Options, id: str) -> None:
 @shared_options
 def resume(options: Options, id: str) -> None:
     """Start runs again."""
-    from trainpool import scheduling
+    from trainpool.api import schedules
 
     _note_unused_parameters(options)
-    _show(options, scheduling.resume_schedule(id, options.config()))
+    _show(options, schedules.resume_schedule(id, options.config()))
 
 
 @schedule.command(epilog=_example("delete ID"))
@@ -102,10 +102,10 @@ def resume(options: Options, id: str) -> None:
 @shared_options
 def delete(options: Options, id: str) -> None:
     """Remove a schedule. On Kubeflow, that may end its runs too."""
-    from trainpool import scheduling
+    from trainpool.api import schedules
 
     _note_unused_parameters(options)
-    _show(options, scheduling.delete_schedule(id, options.config()))
+    _show(options, schedules.delete_schedule(id, options.config()))
 
 
 def _note_unused_parameters(options: Options) -> None:
@@ -138,7 +138,7 @@ def _show_all(options: Options, found: ScheduleList) -> None:
 
 def _next_times(found: Schedule) -> list[str]:
     """By the clock of the schedule's own zone."""
-    from trainpool.runs import cron
+    from trainpool.config import cron
 
     times = (datetime.fromisoformat(time) for time in found.next_times)
     return [f"{time.astimezone(cron.zone(found.timezone)):%a %Y-%m-%d %H:%M %Z}" for time in times]

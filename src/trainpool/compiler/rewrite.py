@@ -11,13 +11,12 @@ from trainpool.config.layers import Config, merged, unnamed_places
 from trainpool.config.per_task import Block
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
-from trainpool.ir import first_run, graph, mark
-from trainpool.ir import workers as workers_input
+from trainpool.ir import first_run, graph, mark, workers_input
 from trainpool.ir.archives import can_take_inputs
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging import component
 from trainpool.packaging.archive import Archive
-from trainpool.planning import images, rewritten, selection, workers
+from trainpool.planning import images, rewritten, selection, sizing
 from trainpool.planning.code import CodeCollector
 from trainpool.planning.decide import decide
 from trainpool.planning.decision import Decision
@@ -71,7 +70,7 @@ def rewrite(
     target = get_target(_choose_target(config, marks, purpose == "run", optional), config)
     if selected is None:
         selected = selection.select(pipeline, block, optional)
-    workers.declare(pipeline, block, selected)
+    sizing.declare(pipeline, block, selected)
     plans = {task: rewritten.stored_plan(task, found) for task, found in marks.items()}
     decisions: list[Decision] = []
     for task in selected:
@@ -97,11 +96,11 @@ def rewrite(
         if planned.fallbacks:
             rehearsed = "a rehearsal runs the first choice only"
             planned.notes.append(rehearsed if purpose == "run" else own.fallbacks_note)
-        plans[task] = workers.for_parameters(task, planned, parameters, own)
+        plans[task] = sizing.for_parameters(task, planned, parameters, own)
     for task in (task for task in pipeline.tasks if task not in plans):
         router.add_unselected(task)
     notes = selection.left_out(pipeline, list(plans)) + target.check_pipeline(pipeline)
-    notes += workers.notes(pipeline)
+    notes += sizing.notes(pipeline)
     for task in (task for task in pipeline.tasks if target.is_cloud and task not in plans):
         notes += images.unselected_notes(task)
     tasks = [plans[task] for task in pipeline.tasks if task in plans]
@@ -127,7 +126,7 @@ def add_parameters(pipeline: Pipeline, config: Config) -> None:
     block, marked = Block(config), any(map(mark.read, pipeline.tasks))
     if block.names_a_parameter():
         optional = unnamed_places(config) if marked else set()
-        workers.declare(pipeline, block, selection.select(pipeline, block, optional))
+        sizing.declare(pipeline, block, selection.select(pipeline, block, optional))
 
 
 def _check(decision: Decision, target: Target) -> None:

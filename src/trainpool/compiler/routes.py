@@ -9,7 +9,7 @@ from trainpool.ir import archives as ir
 from trainpool.ir.archives import Carrier, Producer, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging import archive as archives
-from trainpool.packaging import code_folder, component, limits
+from trainpool.packaging import code_folder, component, source_size
 from trainpool.packaging.archive import Archive
 from trainpool.results import ArchivePlan, size_text
 from trainpool.runtime.step.project import PROJECT, SOURCE, ArchiveRef
@@ -228,7 +228,7 @@ class Router:
             raise InputError(
                 f"task {route.tasks[0]}: its {route.role} has {size_text(route.archive.size)} "
                 f"compressed, and {why or f'a pipeline can carry {most}'}. Its largest parts: "
-                f"{limits.largest_parts(route.archive.files)}. Exclude what is not needed, or "
+                f"{source_size.largest_parts(route.archive.files)}. Exclude what is not needed, or "
                 f"store it. {remedy}"
             )
         return store is not None
@@ -245,7 +245,10 @@ class Router:
         how: Literal["carried", "stored", "inline"] = "inline"
         room: int | None = component.INLINE_BYTES - size
         if route.uri:
-            how, room = "stored", limits.BYTES - sum(archive.files.values()) if archive else None
+            how, room = (
+                "stored",
+                source_size.BYTES - sum(archive.files.values()) if archive else None,
+            )
         elif producer:
             target = self._target
             is_bound = target.carrying_risk or (target.configured_store() and not route.is_ours)

@@ -12,7 +12,7 @@ import yaml
 
 from trainpool.config.reader import describe_yaml_error
 from trainpool.errors import InputError
-from trainpool.ir import limits
+from trainpool.ir import yaml_guard
 from trainpool.ir.pipeline import Pipeline
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -58,10 +58,10 @@ def parse(text: str, origin: str) -> Pipeline:
 
 def _documents(text: str, origin: str) -> list[Any]:
     if text.lstrip().startswith(("{", "[")):
-        limits.check_json(text, origin)
+        yaml_guard.check_json(text, origin)
         with contextlib.suppress(ValueError):
             return [json.loads(text)]
-    limits.check_yaml(text, origin, _Loader)
+    yaml_guard.check_yaml(text, origin, _Loader)
     return [found for found in yaml.load_all(text, _Loader) if found is not None]
 
 

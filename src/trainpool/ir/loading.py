@@ -16,7 +16,7 @@ from typing import Any
 
 from trainpool.config.text import read_text
 from trainpool.errors import InputError, TrainpoolError, did_you_mean, listing
-from trainpool.ir import files, limits
+from trainpool.ir import files, yaml_guard
 from trainpool.ir.pipeline import Pipeline
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -37,7 +37,7 @@ def load(source: Any) -> tuple[Pipeline, Callable[[], str]]:
     is_file = os.path.exists(where) or where.endswith((".yaml", ".yml", ".json"))
     if _DOTTED.fullmatch(where) and not is_file:
         return load(_choose(_import(where, lambda: _import_module(where)), where, name))
-    text = read_text(Path(reference), limits.MAX_BYTES)
+    text = read_text(Path(reference), yaml_guard.MAX_BYTES)
     return replace(files.parse(text, reference), file=Path(reference)), lambda: text
 
 

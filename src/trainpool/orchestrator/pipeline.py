@@ -24,12 +24,12 @@ from trainpool.orchestrator.task_log import TaskOutput
 from trainpool.orchestrator.walker import Walker
 from trainpool.packaging import pins
 from trainpool.packaging.archive import Archive
-from trainpool.planning import rewritten, workers
+from trainpool.planning import rewritten, sizing
 from trainpool.results import RunResult, State, TaskExecution, TaskPlan, shape
-from trainpool.runs.record import Entry, Fingerprint
-from trainpool.runs.recorder import Recorder
+from trainpool.runs.json_files import now
+from trainpool.runs.local.record import Entry, Fingerprint
+from trainpool.runs.local.recorder import Recorder
 from trainpool.runs.request import Request
-from trainpool.runs.storage import now
 from trainpool.runs.usage import UsageLines, account
 from trainpool.runtime import variables
 from trainpool.runtime.errors import Problem
@@ -286,8 +286,8 @@ class _Orchestrator:
         plan = self._plans.get(task.path)
         if not (plan and plan.workers_parameter and (marked := mark.read(task))):
             return plan
-        count = workers.count(plan, arguments.get(WORKERS), self._targets[task])
-        plan = workers.with_workers(rewritten.stored_plan(task, marked), count)
+        count = sizing.count(plan, arguments.get(WORKERS), self._targets[task])
+        plan = sizing.with_workers(rewritten.stored_plan(task, marked), count)
         if self._targets[task].executes_here:
             preflight.check_size(plan)
         return plan

@@ -8,7 +8,7 @@ from trainpool.ir import mark
 from trainpool.ir.pipeline import Task
 from trainpool.packaging import pins
 from trainpool.results import TaskPlan
-from trainpool.runs.memory import check_memory
+from trainpool.runs.local.memory_check import check_memory
 from trainpool.runtime.errors import Problem
 from trainpool.runtime.step import install
 from trainpool.runtime.step.project import COMPONENT, REQUIREMENTS

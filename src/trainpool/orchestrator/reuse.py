@@ -15,8 +15,9 @@ from trainpool.ir.pipeline import Task
 from trainpool.orchestrator import digests, executor_io
 from trainpool.orchestrator.executor_io import TypedArtifact
 from trainpool.results import RunResult, TaskExecution
-from trainpool.runs import record, storage
-from trainpool.runs.record import Entry, Fingerprint
+from trainpool.runs import json_files
+from trainpool.runs.local import record
+from trainpool.runs.local.record import Entry, Fingerprint
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step import sameness
 from trainpool.runtime.step.file_use import BYTES, UNKNOWN, state_of
@@ -78,7 +79,7 @@ def concluded(
 
 class Reuse:
     def __init__(self, cache: bool, retry_of: str | None) -> None:
-        self._runs, self._uses_cache = storage.home() / "runs", cache
+        self._runs, self._uses_cache = json_files.home() / "runs", cache
         # Newest first. A retry of a retry may have ended before it came to a task.
         self._earlier: dict[tuple[str, tuple[int, ...]], list[Entry]] = {}
         self._first: RunResult | None = None
@@ -156,17 +157,17 @@ class Reuse:
 
     def remember(self, task: Task, done: Fingerprint) -> None:
         with contextlib.suppress(OSError):
-            storage.write(storage.make_folder("cache") / _key(task, done), asdict(done))
+            json_files.write(json_files.make_folder("cache") / _key(task, done), asdict(done))
 
     def _before(self, execution: TaskExecution, *states: str) -> list[Fingerprint]:
         entries = self._earlier.get((execution.path, tuple(execution.index)), [])
         return [e.fingerprint for e in entries if e.fingerprint and e.execution.state in states]
 
     def _cached(self, task: Task, now: Fingerprint) -> Iterator[Fingerprint]:
-        path = storage.home() / "cache" / _key(task, now)
+        path = json_files.home() / "cache" / _key(task, now)
         # An entry that cannot be read only costs a run of the task.
         with contextlib.suppress(TrainpoolError):
-            if fields := storage.read(path):
+            if fields := json_files.read(path):
                 old = record.validated(Fingerprint, fields, path)
                 # Equal items of one loop are each meant to run.
                 yield from [old] * (_run(old) != _run(now))

@@ -10,7 +10,7 @@ from trainpool.ir.pipeline import Task
 from trainpool.orchestrator import executor_io
 from trainpool.packaging.credentials import without_credentials
 from trainpool.results import RunResult, TaskExecution, TaskResult, TaskTime, totals, worst
-from trainpool.runs import storage
+from trainpool.runs import json_files
 from trainpool.targets.client import iterations_of
 
 
@@ -44,7 +44,7 @@ def at_start(
             for t in steps
         },
         pipeline=rewrite.pipeline.name,
-        started=storage.now(),
+        started=json_files.now(),
         parameters=without_credentials(parameters),
         plan=replace(rewrite.plan, archives=archives),
         code_digests=code,

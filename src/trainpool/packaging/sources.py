@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainpool.errors import InputError
-from trainpool.packaging import credentials, limits
+from trainpool.packaging import credentials, source_size
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -64,7 +64,7 @@ def list_folder(
         walk = _Walk(str(folder.resolve()), exclude, include, limited)
         listing = walk.listing
         if limited:
-            limits.check(folder, listing.files, whole=not walk.cut_off)
+            source_size.check(folder, listing.files, whole=not walk.cut_off)
         for name in list(listing.files):
             if why := credentials.by_contents(name, head_of(f"{folder}/{name}")):
                 listing.withheld[name] = why
@@ -179,7 +179,7 @@ class _Walk:
                 if entry.name not in _LITTER:
                     self._consider(entry, prefix + entry.name, scope)
                 count = len(self.listing.files) - self.cut_off - before
-                if prefix and self._limited and count > limits.FILES:
+                if prefix and self._limited and count > source_size.FILES:
                     self.cut_off += count
                     return
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from trainpool.errors import RunFailed, TrainpoolError, UnknownAnswer
 from trainpool.results import FINAL_STATES, LogLine, RunStatus, State, TaskExecution
-from trainpool.runs.local import LocalRuns
+from trainpool.runs.local.client import LocalRuns
+from trainpool.runs.log_filter import Selection
 from trainpool.runs.log_lines import split_rank
 from trainpool.runs.request import keep_as_submitted
-from trainpool.runs.selection import Selection
 from trainpool.targets.client import FallsBack, Runs
 
 _LOG = logging.getLogger("trainpool")
@@ -61,7 +61,7 @@ class Run:
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write one HTML file about the run, and return its path."""
-        from trainpool.runs.report import write_report
+        from trainpool.runs.report.page import write_report
 
         status = self.status()
         written = Path(f"report-{self.id.rpartition('/')[2]}.html" if path is None else path)

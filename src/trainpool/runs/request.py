@@ -15,7 +15,8 @@ from typing import Any
 from trainpool.config.layers import Config, Origin, merged, origins_of, read_again
 from trainpool.errors import InputError
 from trainpool.packaging.credentials import WITHHELD, without_credentials
-from trainpool.runs import record, storage
+from trainpool.runs import json_files
+from trainpool.runs.local import record
 from trainpool.runtime.system.secrets import forms_of
 
 REQUEST = "request.json"
@@ -58,19 +59,19 @@ def without(secrets: Collection[str], value: Any) -> Any:
 
 
 def read_request(path: Path) -> Request | None:
-    fields = storage.read(path)
+    fields = json_files.read(path)
     return None if fields is None else record.validated(Request, fields, path)
 
 
 def submitted_path(run_id: str) -> Path:
-    return storage.home() / "submitted" / f"{run_id.rpartition('/')[2]}.json"
+    return json_files.home() / "submitted" / f"{run_id.rpartition('/')[2]}.json"
 
 
 def keep_submitted(run_id: str, request: Request) -> None:
     # The run is going, and its id must reach the user. `retry` says if it misses this file.
     with contextlib.suppress(OSError):
-        storage.make_folder("submitted")
-        storage.write(submitted_path(run_id), asdict(request))
+        json_files.make_folder("submitted")
+        json_files.write(submitted_path(run_id), asdict(request))
 
 
 def keep_as_submitted(run_id: str, earlier_id: str) -> None:

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from typing import Literal
 
 from trainpool.results import GpuUse, RunStatus, TaskExecution, TaskTime, Usage, totals
-from trainpool.runs.record import adapter
+from trainpool.runs.local.record import adapter
 from trainpool.runtime.group.usage import PREFIX
 from trainpool.targets.client import latest_of
 

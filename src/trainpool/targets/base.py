@@ -22,7 +22,7 @@ from trainpool.targets.client import Client
 from trainpool.targets.execution import Execution, Running, on_this_machine
 
 if TYPE_CHECKING:
-    from trainpool.targets.kubeflow.workflow import WorkflowSize
+    from trainpool.targets.kubeflow.compiling.workflow import WorkflowSize
 
 S = TypeVar("S", bound=Section)
 

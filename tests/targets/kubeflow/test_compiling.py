@@ -17,7 +17,7 @@ from trainpool.ir.archives import is_producer
 from trainpool.runtime.entrypoints.launcher_step import read_request
 from trainpool.runtime.kubernetes.job import fill, sizes
 from trainpool.runtime.specs.task import Policy
-from trainpool.targets.kubeflow.steps import job_stem, usual_request
+from trainpool.targets.kubeflow.compiling.steps import job_stem, usual_request
 
 
 def task_of(pipeline, **block):

@@ -10,7 +10,7 @@ from tests.rigs.processes import wait_for
 from tests.targets.kubeflow.test_capacity import ranks
 from tests.targets.kubeflow.test_endings import FOR_EVER, fails_with, pod_of, train
 from tests.targets.kubeflow.test_on_a_cluster import block, leftovers
-from trainpool.targets.kubeflow import manifests, steps
+from trainpool.targets.kubeflow.compiling import manifests, steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 

@@ -12,7 +12,7 @@ import trainpool
 from tests.rigs import processes
 from tests.rigs.kubeflow_api import Pipelines
 from tests.samples.pipelines import config, nested, simple
-from trainpool.targets.kubeflow.connection import may_get_pods_token
+from trainpool.targets.kubeflow.client.connection import may_get_pods_token
 
 TOKEN = "the-s3cret"
 

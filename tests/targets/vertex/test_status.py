@@ -5,8 +5,8 @@ import json
 import pytest
 
 from trainpool.results import TaskStatus
-from trainpool.targets.vertex import refusals
-from trainpool.targets.vertex.status import status_of
+from trainpool.targets.vertex.client import refusals
+from trainpool.targets.vertex.client.status import status_of
 
 ACCOUNT = "runs@p.iam.gserviceaccount.com"
 DEFAULT = "123-compute@developer.gserviceaccount.com"
@@ -18,7 +18,7 @@ ACT_AS = f"You do not have permission to act as service_account: {ACCOUNT}. (or 
 def status(state, tasks=(), **fields):
     from google.cloud.aiplatform_v1.types import PipelineJob
 
-    from trainpool.targets.vertex.connection import as_json
+    from trainpool.targets.vertex.client.connection import as_json
 
     job = {"name": "projects/1/locations/l/pipelineJobs/run-1", "state": f"PIPELINE_STATE_{state}"}
     job |= {

@@ -10,13 +10,14 @@ from trainpool.errors import InputError
 from trainpool.ir.archives import Carrier, Reader
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
-from trainpool.packaging.store import KUBEFLOWS_OWN
+from trainpool.packaging.buckets import KUBEFLOWS_OWN
 from trainpool.planning.decision import Decision
 from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
 from trainpool.targets.execution import Execution, Running
-from trainpool.targets.kubeflow import checks, expansion, hardware, pod, rehearsal, steps, workflow
+from trainpool.targets.kubeflow import rehearsal
+from trainpool.targets.kubeflow.compiling import checks, expansion, hardware, pod, steps, workflow
 
 
 class Kubeflow(Target):
@@ -86,7 +87,7 @@ class Kubeflow(Target):
         return [rehearsal.without_volumes(step, execution.home)]
 
     def client(self) -> Client:
-        from trainpool.targets.kubeflow.client import KubeflowPipelines
+        from trainpool.targets.kubeflow.client.pipelines import KubeflowPipelines
 
         return KubeflowPipelines(self.section(KubeflowRuns), self.place)
 

@@ -18,7 +18,8 @@ from trainpool.targets import containers
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
 from trainpool.targets.execution import Execution, Running
-from trainpool.targets.vertex import buckets, checks, custom_job, hardware, rehearsal
+from trainpool.targets.vertex import rehearsal, rehearsal_gcs
+from trainpool.targets.vertex.compiling import checks, custom_job, hardware
 
 _NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
 _FROM_THE_RUN = ("service_account", "network", "encryption_spec_key_name")
@@ -99,7 +100,7 @@ class Vertex(Target):
     @contextlib.contextmanager
     def execute(self, execution: Execution) -> Iterator[Running]:
         with super().execute(execution) as running:
-            yield buckets.Watched(running, execution)
+            yield rehearsal_gcs.Watched(running, execution)
 
     def replicas(self, execution: Execution, address: str) -> list[Command]:
         if not execution.task.is_google_launcher:
@@ -108,7 +109,7 @@ class Vertex(Target):
 
     def client(self) -> Client:
         try:
-            from trainpool.targets.vertex.client import VertexPipelines
+            from trainpool.targets.vertex.client.pipelines import VertexPipelines
         except ImportError as error:
             if not (error.name or "").startswith("google"):
                 raise

@@ -6,7 +6,7 @@ import secrets
 from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.containers import expand_env
 from trainpool.targets.execution import Execution
-from trainpool.targets.vertex import buckets
+from trainpool.targets.vertex import rehearsal_gcs
 
 
 def replicas(execution: Execution, address: str) -> list[Command]:
@@ -37,4 +37,4 @@ def replicas(execution: Execution, address: str) -> list[Command]:
                 env.update(MASTER_ADDR=host, MASTER_PORT=port)
             env.update(expand_env(container.get("env", []), env))
             commands.append(Command([*container["command"], *container["args"]], env))
-    return buckets.with_output_directory(commands, prefix, execution) if prefix else commands
+    return rehearsal_gcs.with_output_directory(commands, prefix, execution) if prefix else commands

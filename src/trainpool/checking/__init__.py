@@ -1,0 +1,1 @@
+"""The tiny pipeline with which `trainpool check` proves a set-up."""

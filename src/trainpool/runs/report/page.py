@@ -1,0 +1,204 @@
+"""Write a run as one HTML file, which needs no network and no script."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trainpool.ir import files
+from trainpool.results import Artifact, RunStatus, TaskExecution, hours_text, size_text
+from trainpool.runs.report import chart as report_chart
+from trainpool.runs.report import timeline
+from trainpool.runs.report.chart import Chart, Series, chart, number
+from trainpool.runs.report.log import Findings
+from trainpool.runs.usage import with_usage
+from trainpool.targets.client import latest_of
+
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
+_LONGEST_VALUE = 5000
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# What HTML or UTF-8 cannot hold, and what would turn the text around it backwards.
+_UNWRITABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class _Row:
+    execution: TaskExecution
+    series: Series
+    found: Findings
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """The parameters that differ between the iterations, and their final values."""
+
+    parameters: list[str]
+    columns: list[str]
+    rows: list[tuple[_Row, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class _Task:
+    name: str
+    rows: list[_Row]
+    charts: list[Chart]
+    sweep: _Sweep | None
+
+
+def write_report(
+    status: RunStatus,
+    lines: Iterable[tuple[TaskExecution, str]],
+    path: Path,
+    is_submitted: bool = False,
+) -> None:
+    """`lines` are the raw log of `status.executions`. They are read once, in bounded memory."""
+    found: dict[str, Findings] = defaultdict(Findings)
+    for execution, line in lines:
+        found[execution.id].read(line)
+    status = with_usage(status, {key: own.usage for key, own in found.items()}, is_submitted)
+    now, executions = datetime.now(timezone.utc), _executions(status)
+    rows = _rows(executions, found)
+    page = _template().render(
+        status=status,
+        error=status.error or next((e.error for e in latest_of(executions) if e.error), ""),
+        rows=rows,
+        timed=[row for row in rows if _is_timed(row)],
+        longest_s=max((sum(astuple(e.usage.time)) for e in executions if e.usage), default=0),
+        tasks=list(_tasks(rows)),
+        timeline=timeline.timeline(status, executions, now),
+        plot=report_chart,
+        now=now.isoformat(),
+    )
+    page = _UNWRITABLE.sub(lambda odd: ascii(odd[0])[1:-1], _COLOUR_CODE.sub("", page))
+    files.write(page, Path(path))
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainpool.runs.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, text=_text, time=_time, entries=_entries)
+    environment.filters.update(duration=timeline.duration, size=size_text, hours=hours_text)
+    return environment.get_template("page.html")
+
+
+def _executions(status: RunStatus) -> list[TaskExecution]:
+    """With one for each task that has none, because it never started or left no record."""
+    known = {each.task for each in status.executions}
+    others = (TaskExecution(n, t.state, cached=t.cached) for n, t in status.tasks.items())
+    every = [*status.executions, *(each for each in others if each.task not in known)]
+    return [replace(each, label=each.label or each.task) for each in every]
+
+
+def _rows(executions: Sequence[TaskExecution], found: Mapping[str, Findings]) -> list[_Row]:
+    paths: dict[str, set[str]] = defaultdict(set)
+    tries: dict[tuple[str, str], list[int]] = defaultdict(list)
+    places: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+    for place, each in enumerate(executions):
+        paths[each.task].add(each.path)
+        tries[each.path, each.label].append(place)
+        places[_home(each)].append(tuple(each.index))
+    shades = {home: _shades(indices) for home, indices in places.items()}
+    rows = []
+    for place, each in enumerate(executions):
+        label, same = each.label, tries[each.path, each.label]
+        if len(paths[each.task]) > 1:
+            label = each.path.removesuffix(each.task) + label
+        if len(same) > 1:
+            is_retried = executions[same[0]].state in ("failed", "cancelled")
+            label += f" ({'try ' * is_retried}{same.index(place) + 1})"
+        replaced = place != same[-1] and each.state in ("failed", "cancelled")
+        series = Series(place, label, shades[_home(each)][tuple(each.index)], replaced)
+        rows.append(_Row(each, series, found.get(each.id) or Findings()))
+    return rows
+
+
+def _is_timed(row: _Row) -> bool:
+    usage = row.execution.usage
+    return bool(usage and usage.time.setup_s and not row.series.replaced)
+
+
+def _home(execution: TaskExecution) -> str:
+    return execution.path or execution.task
+
+
+def _shades(indices: Iterable[tuple[int, ...]]) -> dict[tuple[int, ...], str]:
+    ordered = sorted(set(indices))
+    if len(ordered) <= len(_COLOURS):
+        return dict(zip(ordered, _COLOURS, strict=False))
+    # Too many to tell apart, so the colour says where in the loop a curve is.
+    hues = (270 - 270 * place // (len(ordered) - 1) for place in range(len(ordered)))
+    return {index: f"hsl({hue},75%,42%)" for index, hue in zip(ordered, hues, strict=True)}
+
+
+def _tasks(rows: Sequence[_Row]) -> Iterator[_Task]:
+    by_home: dict[str, list[_Row]] = defaultdict(list)
+    for row in rows:
+        by_home[_home(row.execution)].append(row)
+    names = Counter(own[0].execution.task for own in by_home.values())
+    for home, own in by_home.items():
+        own.sort(key=lambda row: row.execution.index)
+        metrics = dict.fromkeys(name for row in own for name in row.found.curves)
+        charts = [
+            chart(name, [(r.series, r.found.curves[name]) for r in own if name in r.found.curves])
+            for name in metrics
+        ]
+        name, is_loop = own[0].execution.task, any(row.execution.index for row in own)
+        yield _Task(
+            name if names[name] == 1 else home, own, charts, _sweep(own) if is_loop else None
+        )
+
+
+def _sweep(rows: Sequence[_Row]) -> _Sweep:
+    given = [row.execution.parameters for row in rows if row.execution.parameters]
+    names = dict.fromkeys(name for parameters in given for name in parameters)
+    varied = [name for name in names if any(p.get(name) != given[0].get(name) for p in given)]
+    finals = [(row, _final_values(row)) for row in rows]
+    columns = list(dict.fromkeys(name for _, values in finals for name in values))
+    return _Sweep(varied, columns, finals)
+
+
+def _final_values(row: _Row) -> dict[str, Any]:
+    values: dict[str, Any] = {name: curve.last.value for name, curve in row.found.curves.items()}
+    for name, value in _entries(row.execution.outputs):
+        if isinstance(value, int | float):
+            values[f"{name} (output)" if name in values else name] = value
+    return values
+
+
+def _entries(outputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """An artifact gives its URI, and then each item of its metadata."""
+    entries: list[tuple[str, Any]] = []
+    for name, value in outputs.items():
+        if isinstance(value, dict) and value.keys() == {"uri", "metadata"}:
+            value = Artifact(**value) if isinstance(value["metadata"], dict) else value
+        if isinstance(value, Artifact):
+            entries += [(name, value.uri), *((f"{name}.{k}", v) for k, v in value.metadata.items())]
+        elif isinstance(value, list) and value and all(isinstance(v, Artifact) for v in value):
+            entries += _entries({f"{name}[{place}]": item for place, item in enumerate(value)})
+        else:
+            entries.append((name, value))
+    return entries
+
+
+def _text(value: Any, digits: int = 12) -> str:
+    if isinstance(value, float):
+        return number(value, digits).replace(",", "")
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    more = len(text) - _LONGEST_VALUE
+    return f"{text[:_LONGEST_VALUE]} ... and {more:,} more characters" if more > 0 else text
+
+
+def _time(text: str | None) -> str:
+    found = timeline.moment(text)
+    return f"{found:%Y-%m-%d %H:%M:%S} UTC" if found else ""

@@ -1,0 +1,1 @@
+"""Submit, follow and schedule runs through the API of Kubeflow Pipelines."""

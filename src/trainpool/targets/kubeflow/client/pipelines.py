@@ -1,0 +1,70 @@
+"""The runs and schedules of Kubeflow Pipelines, through kfp.Client."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from trainpool.config.schema import KubeflowRuns
+from trainpool.ir.pipeline import Pipeline
+from trainpool.results import RunStatus, RunSummary, State
+from trainpool.targets.client import LogReader, Schedules
+from trainpool.targets.kubeflow.client import retry, submitting
+from trainpool.targets.kubeflow.client.connection import ApiException, Connection, checked_id
+from trainpool.targets.kubeflow.client.logs import KubeflowLogs
+from trainpool.targets.kubeflow.client.pod_logs import PodLogs
+from trainpool.targets.kubeflow.client.records import Records
+from trainpool.targets.kubeflow.client.results import Results
+from trainpool.targets.kubeflow.client.schedules import KubeflowSchedules
+from trainpool.targets.kubeflow.client.status import status_of
+
+
+class KubeflowPipelines:
+    def __init__(self, settings: KubeflowRuns, place: Callable[[str], str]) -> None:
+        self._kfp = Connection(settings, place)
+        self._records = Records(self._kfp)
+        self._logs: dict[str, PodLogs] = {}
+        self._results: dict[str, Results] = {}
+
+    def check(self, pipeline: Pipeline) -> None:
+        with self._kfp.session():
+            pass
+
+    def submit(self, pipeline: Pipeline, parameters: Mapping[str, Any]) -> str:
+        submitting.set_caching(pipeline, self._kfp.settings.enable_caching)
+        return submitting.start(self._kfp, pipeline, parameters)
+
+    def runs(self, state: State | None) -> Iterator[RunSummary]:
+        return self._records.runs(state)
+
+    def url(self, run_id: str) -> str:
+        return f"{self._kfp.host or '/pipeline'}/#/runs/details/{checked_id(run_id, 'run', 'runs')}"
+
+    def status(self, run_id: str, results: bool = True) -> RunStatus:
+        found = self._results.setdefault(run_id, Results(self._records, self._logs_of))
+        record, logs = self._records.record(run_id), self._logs_of(run_id)
+        return status_of(record, self.url(run_id), logs, found if results else None)
+
+    def log_reader(self, run_id: str) -> LogReader:
+        return KubeflowLogs(self._logs_of(run_id), self.url(run_id))
+
+    def cancel(self, run_id: str) -> None:
+        with self._kfp.session() as client:
+            try:
+                self._kfp.patiently(lambda: client.terminate_run(run_id))
+            except ApiException as error:
+                # KFP refuses to terminate a run that is stopping, or has ended.
+                if error.status != 400:
+                    raise
+                state = self._records.run(run_id).state
+                if state not in ("CANCELING", "CANCELED", "FAILED", "SUCCEEDED"):
+                    raise
+
+    def retry(self, run_id: str, edited: tuple[Pipeline, Mapping[str, Any]] | None) -> str:
+        return retry.retry(self._kfp, self._records.record(run_id), self._logs_of(run_id), edited)
+
+    def schedules(self) -> Schedules:
+        return KubeflowSchedules(self._kfp, self._records)
+
+    def _logs_of(self, run_id: str) -> PodLogs:
+        if run_id not in self._logs:
+            self._logs[run_id] = PodLogs(self._kfp, run_id)
+        return self._logs[run_id]

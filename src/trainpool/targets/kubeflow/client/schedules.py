@@ -1,0 +1,213 @@
+"""Create and manage schedules, which KFP calls recurring runs."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from trainpool.errors import InputError, TrainpoolError, listing
+from trainpool.ir.pipeline import Pipeline
+from trainpool.results import Schedule
+from trainpool.targets.client import ScheduleRequest
+from trainpool.targets.kubeflow.client import submitting
+from trainpool.targets.kubeflow.client.connection import (
+    FAILURES,
+    ApiException,
+    Connection,
+    is_outage,
+    is_transient,
+    where,
+)
+from trainpool.targets.kubeflow.client.records import Records, time_of
+
+_LOG = logging.getLogger("trainpool")
+# KFP allows no more.
+_MOST_AT_ONCE = 10
+_IN_PROGRESS = ["PENDING", "RUNNING", "PAUSED"]
+
+
+class KubeflowSchedules:
+    def __init__(self, kfp: Connection, records: Records) -> None:
+        self._kfp, self._records = kfp, records
+
+    def check(self, request: ScheduleRequest) -> None:
+        if request.timezone in (None, "UTC"):
+            return
+        zone, now = ZoneInfo(request.timezone or ""), datetime.now(timezone.utc)
+        year = [(now + timedelta(weeks=week)).astimezone(zone) for week in range(53)]
+        if any(moment.utcoffset() for moment in year):
+            offsets = " or ".join(dict.fromkeys(f"UTC{moment:%z}" for moment in year))
+            raise InputError(
+                f"--timezone {request.timezone}: KFP has one time zone for all schedules, which is "
+                "UTC unless the install sets cronScheduleTimezone. Leave the option out, and write "
+                f"the line in the install's zone. {request.timezone} is {offsets}."
+            )
+
+    def create(self, request: ScheduleRequest) -> Schedule:
+        self._warn_of_settings(request)
+        experiment = submitting.experiment_id(self._kfp)
+        if found := self._named(request.name):
+            self._warn_of_changes(found[0], experiment)
+            return self._summary(found[0])
+        made = self._create(request, experiment)
+        try:
+            # A request that seemed lost may have arrived late.
+            oldest, *twins = self._named(request.name) or [made]
+            for twin in twins:
+                self._remove(twin.recurring_run_id)
+        except TrainpoolError as error:
+            _LOG.warning("check for a twin with `trainpool schedule list`, because %s", error)
+            return self._summary(made)
+        return self._summary(oldest)
+
+    def all(self) -> Iterator[Schedule]:
+        return map(self._summary, self._kfp.listed("recurring_runs", sort_by="created_at desc"))
+
+    def get(self, schedule_id: str) -> Schedule:
+        return self._summary(self._get(schedule_id))
+
+    def pause(self, schedule_id: str) -> None:
+        self._get(schedule_id)
+        with self._kfp.session() as client:
+            self._kfp.patiently(lambda: client.disable_recurring_run(schedule_id), is_outage)
+
+    def resume(self, schedule_id: str) -> None:
+        found = self._get(schedule_id)
+        with self._kfp.session() as client:
+            self._kfp.patiently(lambda: client.enable_recurring_run(schedule_id), is_outage)
+        if found.no_catchup and _is_paused(found):
+            _LOG.warning("if a time has passed during the pause, KFP starts one run for it now")
+
+    def delete(self, schedule_id: str) -> None:
+        self._get(schedule_id)
+        wanted = where(recurring_run_id=schedule_id, state=_IN_PROGRESS)
+        if going := [run.run_id for run in self._kfp.listed("runs", filter=wanted)]:
+            raise InputError(
+                f"schedule {schedule_id} owns the run {listing(going, 5)}, which Kubernetes would "
+                "delete with it. Use `trainpool schedule pause`, then wait for the run or stop it "
+                "with `trainpool cancel`, and delete again."
+            )
+        self._remove(schedule_id)
+
+    def _create(self, request: ScheduleRequest, experiment: str) -> Any:
+        """KFP chooses the id and so cannot refuse a repeat. Each failure is followed by a look."""
+        kfp, settings = self._kfp, self._kfp.settings
+        with kfp.session() as client, submitting.as_file(self._pipeline(request)) as path:
+
+            def attempt() -> Any:
+                try:
+                    return client.create_recurring_run(
+                        experiment,
+                        request.name,
+                        # KFP's line starts with seconds.
+                        cron_expression=f"0 {request.cron}",
+                        max_concurrency=_MOST_AT_ONCE if request.allow_overlap else 1,
+                        no_catchup=not request.catch_up,
+                        params=dict(request.parameters),
+                        pipeline_package_path=path,
+                        pipeline_root=settings.pipeline_root,
+                        service_account=settings.service_account,
+                    )
+                except FAILURES as error:
+                    if is_transient(error) and (found := self._named(request.name)):
+                        return found[0]
+                    raise
+
+            try:
+                return kfp.patiently(attempt, is_outage)
+            except (*FAILURES, TrainpoolError, KeyboardInterrupt) as error:
+                if not isinstance(error, Exception) or is_transient(error):
+                    _LOG.warning("the schedule may exist. The same command makes no second one.")
+                raise
+
+    def _pipeline(self, request: ScheduleRequest) -> Pipeline:
+        settings = self._kfp.settings
+        pipeline = Pipeline(copy.deepcopy(request.pipeline.spec), request.pipeline.platform)
+        # The cache never expires, so with it a run whose inputs are the same would train nothing.
+        submitting.set_caching(pipeline, settings.enable_caching if request.cache else False)
+        # A server with plugins stores a schedule without its parameters and its root.
+        defined = pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
+        for name, value in request.parameters.items():
+            if value is not None:
+                defined[name].update(defaultValue=value, isOptional=True)
+        if settings.pipeline_root:
+            pipeline.spec["defaultPipelineRoot"] = settings.pipeline_root
+        return pipeline
+
+    def _warn_of_settings(self, request: ScheduleRequest) -> None:
+        caching = self._kfp.settings.enable_caching
+        _LOG.warning(
+            "KFP does not tell its time zone. These times hold for UTC, unless the install sets "
+            "cronScheduleTimezone."
+        )
+        if caching and not request.cache:
+            _LOG.warning("scheduled runs ignore kubeflow.enable_caching, unless you pass --cache")
+        if caching is False and request.cache:
+            _LOG.warning("--cache has no effect while kubeflow.enable_caching is false")
+
+    def _warn_of_changes(self, found: Any, experiment: str) -> None:
+        """The name does not depend on these settings."""
+        settings, pipeline = self._kfp.settings, self._records.pipeline(found)
+        root = pipeline.spec.get("defaultPipelineRoot") if pipeline else None
+        pairs = {
+            "experiment": (experiment, found.experiment_id),
+            "service_account": (settings.service_account, found.service_account),
+            "pipeline_root": (settings.pipeline_root, root),
+        }
+        if changed := [f"kubeflow.{k}" for k, (new, old) in pairs.items() if new and new != old]:
+            _LOG.warning(
+                "schedule %s exists, and keeps its own %s. To change that, delete it first.",
+                found.recurring_run_id,
+                listing(changed),
+            )
+
+    def _get(self, schedule_id: str) -> Any:
+        return self._kfp.one(
+            "schedule", schedule_id, "schedule list", lambda c: c.get_recurring_run(schedule_id)
+        )
+
+    def _remove(self, schedule_id: str) -> None:
+        with self._kfp.session() as client:
+            try:
+                self._kfp.patiently(lambda: client.delete_recurring_run(schedule_id))
+            except ApiException as error:
+                # A repeat of a request whose answer was lost finds nothing to delete.
+                if error.status != 404:
+                    raise
+
+    def _named(self, name: str) -> list[Any]:
+        """Oldest first."""
+        listed = self._kfp.listed("recurring_runs", filter=where(display_name=name))
+        same = (each for each in listed if each.display_name == name)
+        return sorted(same, key=lambda s: (time_of(s.created_at) or "", s.recurring_run_id))
+
+    def _summary(self, found: Any) -> Schedule:
+        pipeline, trigger = self._records.pipeline(found), found.trigger
+        timing = trigger and (trigger.cron_schedule or trigger.periodic_schedule)
+        end = timing and time_of(timing.end_time) and timing.end_time
+        is_over = end and end < datetime.now(timezone.utc)
+        return Schedule(
+            id=found.recurring_run_id,
+            pipeline=pipeline.name if pipeline else found.display_name or "",
+            cron=_line(trigger),
+            timezone="UTC",
+            state="completed" if is_over else "paused" if _is_paused(found) else "active",
+        )
+
+
+def _is_paused(found: Any) -> bool:
+    return bool(found.status == "DISABLED" or found.mode == "DISABLE")
+
+
+def _line(trigger: Any) -> str:
+    """Five fields where those can say it. KFP's first field is seconds, and its sixth optional."""
+    if trigger and trigger.periodic_schedule:
+        return f"@every {trigger.periodic_schedule.interval_second}s"
+    line = str(trigger.cron_schedule.cron or "") if trigger and trigger.cron_schedule else "@once"
+    fields = line.replace("?", "*").split()
+    if len(fields) not in (5, 6):
+        return line
+    seconds, *rest = [*fields, "*"][:6]
+    return " ".join(rest if not seconds.strip("0") else [seconds, *rest])

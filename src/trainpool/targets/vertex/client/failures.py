@@ -1,0 +1,129 @@
+"""Find in Cloud Logging why a task failed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import time
+from collections.abc import Sequence
+
+from trainpool.errors import TrainpoolError
+from trainpool.targets.client import last_words
+from trainpool.targets.vertex.client.cloud_logging import (
+    PLATFORM,
+    PRIMARY,
+    CloudLogging,
+    Entry,
+    Refused,
+    of_tasks_job,
+)
+from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, seconds_of
+
+# Each task costs reads of the project's quota, and a sweep may fail a hundred times over.
+_MOST_TASKS, _MOST_PAGES, _MOST_ENTRIES = 3, 10, 3000
+# A report further from the end of a replica's log is that of an earlier attempt.
+_END_LINES, _PLATFORM_LINES = 200, 3
+_PATIENCE_S, _ASK_AGAIN_S = 10.0, 60.0
+_BLAMED = re.compile(r"[Tt]he replica (workerpool\d+-\d+)")
+# What a replica says when the cause lies with another.
+_ECHO = re.compile(r"\S+ was stopped|.*(the primary was lost|\(join_timeout\))")
+
+
+class Failures:
+    """Of one run. Once a failed task's log is complete, it is not read again."""
+
+    def __init__(self, logs: CloudLogging, project: str) -> None:
+        self._logs, self._project = logs, project
+        # By the task's id.
+        self._causes: dict[str, str] = {}
+        # Why no log can be read, and until when. The tasks' logs are all as easy to read.
+        self._problem, self._problem_until = "", -math.inf
+
+    def explain(self, failed: Sequence[Node], has_ended: bool) -> dict[str, str]:
+        with_logs = [node for node in failed if node.attempts or node.launched]
+        words = {}
+        for node in sorted(with_logs, key=lambda node: node.ended or math.inf)[:_MOST_TASKS]:
+            if node.id not in self._causes and time.monotonic() >= self._problem_until:
+                try:
+                    self._look_up(node, has_ended)
+                except TrainpoolError as error:
+                    pause_s = math.inf if isinstance(error, Refused) else _ASK_AGAIN_S
+                    self._problem, self._problem_until = str(error), time.monotonic() + pause_s
+            if node.id in self._causes:
+                words[node.id] = self._causes[node.id]
+            elif time.monotonic() < self._problem_until:
+                return {**words, node.id: self._problem}
+        return words
+
+    def _look_up(self, node: Node, has_ended: bool) -> None:
+        """While the run goes on, a log that may be incomplete is left for a later poll."""
+        ended, began = node.ended or 0.0, time.time()
+        if not has_ended and self._logs.settled_at(ended) > began:
+            return
+        lines = self._cause(node)
+        # Only a reply tells Google's time.
+        if (settled := self._logs.settled_at(ended)) > began:
+            time.sleep(max(0.0, settled - time.time()))
+            lines = self._cause(node)
+        self._causes[node.id] = "\n".join(lines)
+
+    def _cause(self, node: Node) -> list[str]:
+        name = node.task.name if node.task else node.name
+        said = node.detail.get("error", {}).get("message", "")
+        entries = self._end_of(node, (node.attempts or node.launched)[-1])
+        if node.launches:
+            named = JOB_NAME.findall(" ".join(line for each in entries for line in each.lines))
+            for job in (named or node.launched)[-1:]:
+                # Vertex's error is about the launcher's replica, not one of this job's.
+                if found := cause_in(name, self._end_of(node, job), ""):
+                    return found
+        return cause_in(name, entries, said)
+
+    def _end_of(self, node: Node, job: str) -> list[Entry]:
+        """Oldest first."""
+        query = of_tasks_job(job, seconds_of(node.detail, "createTime"))
+        entries: list[Entry] = []
+        pages = self._logs.pages(self._project, query, "desc", _PATIENCE_S)
+        for page in itertools.islice(pages, _MOST_PAGES):
+            entries += page
+            if len(entries) >= _MOST_ENTRIES:
+                break
+        return entries[::-1]
+
+
+def cause_in(task: str, entries: Sequence[Entry], said: str) -> list[str]:
+    """The last words of the replica that failed first, and then the platform's own."""
+    logs: dict[str, list[str]] = {}
+    for entry in entries:
+        logs.setdefault(entry.replica, []).extend(entry.lines)
+    platform = logs.pop(PLATFORM, [])
+    ends = {replica: _last_words(task, lines) for replica, lines in logs.items()}
+    blamed = [each for each in _BLAMED.findall(" ".join([*platform, said]))[::-1] if ends.get(each)]
+    # The primary's report is the group's verdict. Without one, the first to fall silent knows most.
+    last_written = {entry.replica: entry.written for entry in entries}
+    replicas = sorted(filter(ends.get, ends), key=lambda r: (r != PRIMARY, last_written[r]))
+    reported = [replica for replica in replicas if _is_report(task, ends[replica][0])]
+    causes = [replica for replica in reported if not _ECHO.match(ends[replica][0])]
+    silent = [replica for replica in [*blamed, *replicas] if replica not in reported]
+    if causes:
+        return ends[causes[0]]
+    lines: list[str] = []
+    if silent and (silent[0] in blamed or not reported):
+        lines = [f"The log of {silent[0]} ends with:", *(f"  {at}" for at in ends[silent[0]])]
+    elif reported:
+        lines = ends[reported[0]]
+    errors = [line for e in entries if e.replica == PLATFORM and e.is_error for line in e.lines]
+    news = [line for line in dict.fromkeys(errors or platform * (not lines)) if line not in said]
+    return [*lines, *(f"Vertex logged: {line[:500]}" for line in news[-_PLATFORM_LINES:])]
+
+
+def _last_words(task: str, log: list[str]) -> list[str]:
+    end = log[-_END_LINES:]
+    # A replica's two streams are collected apart, so the ranks' lines may fall inside its report.
+    report = last_words(task, [line for line in end if not line.startswith(("[rank ", "[trainp"))])
+    return report if report and _is_report(task, report[0]) else last_words(task, end)
+
+
+def _is_report(task: str, line: str) -> bool:
+    return line.startswith((f"{task} failed", f"{task} was stopped"))

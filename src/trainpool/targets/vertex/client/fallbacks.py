@@ -1,0 +1,188 @@
+"""Decide whether a run lacks capacity, and describe the run that has its tasks' next choices."""
+
+import copy
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from trainpool.errors import TrainpoolError
+from trainpool.ir import mark
+from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.planning.rewritten import stored_plan
+from trainpool.results import FINAL_STATES, hardware
+from trainpool.runtime.specs.task import Policy
+from trainpool.targets.vertex.client.failures import Failures
+from trainpool.targets.vertex.client.task_tree import (
+    Node,
+    pipeline_of,
+    seconds_of,
+    state_of,
+    tree_of,
+)
+from trainpool.targets.vertex.client.training_jobs import TrainingJobs, is_waiting
+from trainpool.targets.vertex.compiling.custom_job import FLEX_START_WAIT_S
+
+_LOG = logging.getLogger("trainpool")
+# Google documents no code for a stockout.
+_SHORTAGE = re.compile(
+    r"Resources are insufficient[^\n]{0,200}|The following quota metrics exceed[^\n]{0,300}"
+)
+# Vertex may go on to quote the user's own errors.
+_REPLICA_FAILED = re.compile(r"exited with a non-zero status|ran out of memory")
+_SOME_NEVER_CAME = re.compile(
+    r"\S+ failed[^:]*: (after \S+ s \(join_timeout\) it was still waiting for "
+    r"(?:.*?\(not connected\)|the primary))"
+)
+_LOOK_EVERY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Shortage:
+    node: Node
+    task: Task
+    mark: mark.Mark
+    cause: str
+
+
+class Fallbacks:
+    """Watches one run. Nothing falls back unless every task that holds the run up can."""
+
+    def __init__(self, jobs: TrainingJobs, failures: Failures, cancel: Callable[[], None]) -> None:
+        self._jobs, self._failures, self._cancel = jobs, failures, cancel
+        # The tasks that were all waiting at the last look, and since when.
+        self._waiting: tuple[set[str], float] = (set(), 0.0)
+        self._next_look = 0.0
+        self._has_warned = False
+        self._cancelled_for: list[Shortage] = []
+
+    def next_pipeline(self, run: Json) -> Pipeline | None:
+        """After each poll. With a result, the run and the jobs that it replaces have ended."""
+        pipeline, state = pipeline_of(run), state_of(run)
+        if not any(map(_with_a_choice_left, pipeline.tasks)):
+            return None
+        steps = [node for node in tree_of(run, pipeline).below() if not node.is_dag]
+        failed = [node for node in steps if node.state == "failed"]
+        if state not in FINAL_STATES:
+            self._watch(steps, failed)
+            return None
+        if state == "succeeded" or (state == "cancelled" and not self._cancelled_for):
+            return None
+        known = {each.node.id for each in self._cancelled_for}
+        others = self._shortages(node for node in failed if node.id not in known)
+        if others is None or not (short := [*self._cancelled_for, *others]):
+            return None
+        for node in (node for node in steps if node.id in {each.node.id for each in short}):
+            self._jobs.stop(node)
+        return _with_next_choices(pipeline, short, run["name"].rpartition("/")[2])
+
+    def _watch(self, steps: list[Node], failed: list[Node]) -> None:
+        if self._cancelled_for or time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _LOOK_EVERY_S
+        # A task that waits only for the ones before it has no job yet.
+        active = [n for n in steps if n.state == "running" or (n.state == "pending" and n.attempts)]
+        try:
+            stalled = self._stalled(active)
+            if not stalled or self._shortages(failed) is None:
+                return
+        except TrainpoolError as error:
+            if not self._has_warned:
+                _LOG.warning("a job that only waits for machines may not fall back: %s", error)
+            self._has_warned = True
+            return
+        _LOG.warning("%s: %s. Cancelling the run.", stalled[0].task.path, stalled[0].cause)
+        self._cancel()
+        self._cancelled_for = stalled
+
+    def _stalled(self, active: list[Node]) -> list[Shortage]:
+        (ids, since), self._waiting = self._waiting, (set(), 0.0)
+        found, limit_s = [], 0.0
+        for node in active:
+            own = node.task and _with_a_choice_left(node.task)
+            # A flex start is meant to wait, and has a limit of its own.
+            if not (node.task and own) or _flex_start_wait_s(own) is not None:
+                return []
+            if not ((job := self._jobs.of(node)) and is_waiting(job)):
+                return []
+            own_s = _settings(own).get("join_timeout") or Policy.join_timeout_s
+            cause = f"its job had no machines after {own_s:g} s (join_timeout)"
+            found.append(Shortage(node, node.task, own, cause))
+            limit_s = max(limit_s, own_s)
+        now = {node.id for node in active}
+        self._waiting = now, since if now == ids else time.monotonic()
+        return found if time.monotonic() - self._waiting[1] >= limit_s else []
+
+    def _shortages(self, failed: Iterable[Node]) -> list[Shortage] | None:
+        """None if one has failed for another cause, or has no choice left."""
+        found = []
+        for node in failed:
+            own = node.task and _with_a_choice_left(node.task)
+            if not (node.task and own and (cause := self._lack_of_capacity(node, own))):
+                return None
+            found.append(Shortage(node, node.task, own, cause))
+        return found
+
+    def _lack_of_capacity(self, node: Node, own: mark.Mark) -> str | None:
+        def last_words() -> str:
+            return self._failures.explain([node], True).get(node.id, "")
+
+        said = node.detail.get("error", {}).get("message", "")
+        if node.launches:
+            # The task's own error says only that Google's launcher has exited.
+            job = self._jobs.of(node)
+            said = job.get("error", {}).get("message", "") if job else last_words()
+        if not _REPLICA_FAILED.search(said) and (found := _SHORTAGE.search(said)):
+            return found[0]
+        if found := _SOME_NEVER_CAME.match(words := last_words()):
+            return found[1]
+        wait_s, began = _flex_start_wait_s(own), seconds_of(node.detail, "createTime")
+        never_ran = all(line.startswith("Vertex logged: ") for line in words.splitlines())
+        has_waited = wait_s and began and node.ended and node.ended - began >= wait_s
+        if has_waited and never_ran and not _REPLICA_FAILED.search(said):
+            return f"its flex start had no machines after {wait_s:g} s (max_wait_duration)"
+        return None
+
+
+def _with_a_choice_left(task: Task) -> mark.Mark | None:
+    found = mark.read(task)
+    return found if found and found.containers else None
+
+
+def _used(own: mark.Mark) -> int:
+    """How many of the plan's fallbacks this run and those before it have had."""
+    return len(own.plan["fallbacks"]) - len(own.containers)
+
+
+def _settings(own: mark.Mark) -> Json:
+    """Those of the choice that this run has."""
+    changed = own.plan["fallbacks"][_used(own) - 1]["settings"] if _used(own) else {}
+    return {**own.plan["settings"], **changed}
+
+
+def _flex_start_wait_s(own: mark.Mark) -> float | None:
+    settings = _settings(own)
+    wait_s = settings.get("vertex.max_wait_duration")
+    if settings.get("vertex.strategy") != "FLEX_START":
+        return None
+    return float(FLEX_START_WAIT_S if wait_s is None else wait_s)
+
+
+def _with_next_choices(old: Pipeline, short: list[Shortage], run_id: str) -> Pipeline:
+    new = Pipeline(copy.deepcopy(old.spec), origin=old.origin)
+    # The iterations of a loop have one container between them.
+    for label, each in {s.task.component["executorLabel"]: s for s in short}.items():
+        choices, used = stored_plan(each.task, each.mark).fallbacks, _used(each.mark)
+        was = f"fallback {choices[used - 1].number}" if used else "the first choice"
+        lack = f"There was no capacity for {was} in run {run_id}: {each.cause.rstrip('. ')}."
+        got = choices[used]
+        size = "" if got.follows_parameter else f"{got.replicas} x "
+        head = f"using fallback {got.number}, on {size}{hardware(got.pools)}."
+        _LOG.warning("%s: %s %s", each.task.path, head, lack)
+        container, *left = each.mark.containers
+        story = "\n".join([head, *each.mark.fell_back.splitlines()[1:], lack])
+        text = replace(each.mark, containers=left, fell_back=story).encode()
+        env = [*container.get("env", []), {"name": mark.VARIABLE, "value": text}]
+        new.executors[label]["container"] = {**container, "env": env}
+    return new

@@ -1,0 +1,52 @@
+"""List a region's runs, a page at a time."""
+
+from collections.abc import Iterator
+
+from google.cloud.aiplatform_v1 import ListPipelineJobsRequest
+
+from trainpool.packaging.credentials import without_credentials
+from trainpool.results import RunSummary, State
+from trainpool.targets.vertex.client.connection import REPEATABLE, Connection, as_json
+from trainpool.targets.vertex.client.status import name_of, parameters_of
+from trainpool.targets.vertex.client.task_tree import state_of, time_of
+
+_PAGE = 100
+# Without a mask, each row has its whole spec.
+_FIELDS = [
+    *("name", "display_name", "state", "create_time", "start_time", "end_time"),
+    *("pipeline_spec.pipeline_info", "runtime_config"),
+]
+# Not "pending", which is also every state that this release does not know.
+_VERTEX_STATES: dict[State | None, list[str]] = {
+    "running": ["RUNNING", "CANCELLING", "PAUSED"],
+    "succeeded": ["SUCCEEDED"],
+    "failed": ["FAILED"],
+    "cancelled": ["CANCELLED"],
+}
+
+
+def runs(vertex: Connection, state: State | None) -> Iterator[RunSummary]:
+    home, names = vertex.home, _VERTEX_STATES.get(state, [])
+    request = ListPipelineJobsRequest(
+        parent=str(home),
+        filter=" OR ".join(f'state="PIPELINE_STATE_{name}"' for name in names),
+        order_by="create_time desc",
+        page_size=_PAGE,
+        read_mask={"paths": _FIELDS},
+    )
+    while True:
+        # Not through the pager, which in older clients retries only its first page.
+        with vertex.explained(home):
+            page = next(vertex.pipelines(home).list_pipeline_jobs(request, **REPEATABLE).pages)
+        for job in map(as_json, page.pipeline_jobs):
+            yield RunSummary(
+                id=job["name"].rpartition("/")[2],
+                pipeline=name_of(job),
+                state=state_of(job),
+                started=time_of(job, "startTime", "createTime"),
+                finished=time_of(job, "endTime"),
+                parameters=without_credentials(parameters_of(job)),
+            )
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token

@@ -1,0 +1,90 @@
+"""Find the CustomJobs in which a run's tasks train, read their states, and stop them."""
+
+import itertools
+import time
+
+from trainpool.errors import TrainpoolError
+from trainpool.ir.pipeline import Json
+from trainpool.targets.vertex.client.cloud_logging import CloudLogging, of_tasks_job
+from trainpool.targets.vertex.client.connection import (
+    JOB,
+    REPEATABLE,
+    Connection,
+    Location,
+    Resource,
+    as_json,
+)
+from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, seconds_of
+
+_WAITING = ("QUEUED", "PENDING")
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
+_STOP_S, _POLL_S, _LOG_PATIENCE_S = 900.0, 5.0, 10.0
+# Google's launcher names its job in its first lines.
+_MOST_PAGES = 5
+
+
+class TrainingJobs:
+    def __init__(self, vertex: Connection, logs: CloudLogging, location: Location) -> None:
+        self._vertex, self._logs, self._location = vertex, logs, location
+        # By the number of the launcher's own job.
+        self._launched: dict[str, str] = {}
+
+    def of(self, node: Node) -> Json | None:
+        """That of the task's last attempt, or None where it has made none."""
+        numbers = node.launched or node.attempts
+        if node.launches and node.attempts and not node.launched:
+            numbers = self._named_by(node, node.attempts[-1])
+        return self._get(numbers[-1]) if numbers else None
+
+    def stop(self, node: Node) -> None:
+        """Return only once its job has ended. A launcher that was killed leaves it going."""
+        job, deadline = self.of(node), time.monotonic() + _STOP_S
+        if job is None or _state(job) in _ENDED:
+            return
+        own = self._resource(job["name"].rpartition("/")[2])
+        if _state(job) != "CANCELLING":
+            with self._vertex.about(own):
+                self._vertex.jobs(self._location).cancel_custom_job(name=str(own), **REPEATABLE)
+        while _state(self._get(own.id)) not in _ENDED:
+            if time.monotonic() > deadline:
+                raise TrainpoolError(
+                    f"job {own.id} has not stopped after {_STOP_S:g} s. Run: gcloud ai custom-jobs "
+                    f"cancel {own}"
+                )
+            time.sleep(_POLL_S)
+
+    def _named_by(self, node: Node, launcher: str) -> list[str]:
+        if launcher not in self._launched:
+            query = of_tasks_job(launcher, seconds_of(node.detail, "createTime"))
+            pages = self._logs.pages(self._location.project, query, "asc", _LOG_PATIENCE_S)
+            entries = itertools.chain.from_iterable(itertools.islice(pages, _MOST_PAGES))
+            named = (
+                number for each in entries for number in JOB_NAME.findall(" ".join(each.lines))
+            )
+            found = next((number for number in named if number != launcher), None)
+            if found is None and next(pages, None) is not None:
+                raise TrainpoolError(
+                    f"Cloud Logging does not show which job the launcher {launcher} has made. "
+                    "Check that none is left with: gcloud ai custom-jobs list"
+                )
+            if found is None:
+                return []
+            self._launched[launcher] = found
+        return [self._launched[launcher]]
+
+    def _get(self, number: str) -> Json:
+        job = self._resource(number)
+        with self._vertex.about(job):
+            client = self._vertex.jobs(self._location)
+            return as_json(client.get_custom_job(name=str(job), **REPEATABLE))
+
+    def _resource(self, number: str) -> Resource:
+        return Resource(self._location, JOB, number)
+
+
+def is_waiting(job: Json) -> bool:
+    return _state(job) in _WAITING
+
+
+def _state(job: Json) -> str:
+    return str(job.get("state")).removeprefix("JOB_STATE_")
