@@ -5,7 +5,6 @@ import copy
 import hashlib
 import itertools
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,7 +15,7 @@ from tests.rigs.processes import wait_for
 from trainpool.ir import archives, files, mark
 from trainpool.ir.pipeline import Pipeline
 from trainpool.orchestrator import executor_io
-from trainpool.orchestrator.kfp_local import KfpLocal
+from trainpool.orchestrator.walker import Walker
 from trainpool.runtime.specs.task import FROM_TEXT
 from trainpool.runtime.step.install import split_prelude
 from trainpool.runtime.step.placeholders import Resolver, artifacts_in, local_path
@@ -50,10 +49,12 @@ class Backend:
         return self.run_compiled(compiled(pipeline, block), **arguments)
 
     def run_compiled(self, ir, **arguments):
-        inputs = ir.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-        defaults = {name: d["defaultValue"] for name, d in inputs.items() if "defaultValue" in d}
-        engine = KfpLocal(_less_what_is_skipped(self.create_workflow(ir)), self._run_task)
-        outputs = engine.run({**defaults, **arguments}, os.getcwd())
+        walker = Walker(
+            _less_what_is_skipped(self.create_workflow(ir)),
+            lambda task, given, _: self._run_task(task, given),
+            {"pipeline_job_resource_name": "run"},
+        )
+        outputs = walker.run(arguments)
         assert outputs is not None, "\n".join(step.log for step in self.steps.values())
         return outputs
 
