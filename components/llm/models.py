@@ -40,7 +40,8 @@ def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
         return str(huggingface_hub.snapshot_download(name, revision=revision or None, **options))
 
     try:
-        download("additional_chat_templates/*.jinja", ignored=None)
+        # With the config, since the Hub's client complains if nothing matches.
+        download("config.json", "additional_chat_templates/*.jinja", ignored=None)
         folder = download("*.json", "*.txt", "*.jinja", *SERVING, *["*.safetensors"] * weights)
         is_whole = not weights or any(Path(folder).glob("*.safetensors"))
         return folder if is_whole else download("pytorch_model*.bin")
