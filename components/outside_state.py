@@ -38,7 +38,7 @@ _IMMUTABLE = (type(None), int, float, str, bytes, tuple, frozenset)
 def torch_settings() -> list[str]:
     """The lines that make a rank's torch as this process's is."""
     lines = []
-    for read, (default, write) in _TORCH_SETTINGS.items() if "torch" in sys.modules else ():
+    for read, (default, write) in _TORCH_SETTINGS.items() if sys.modules.get("torch") else ():
         try:
             now = repr(eval(read, vars(sys.modules["torch"])))
         except RuntimeError as error:

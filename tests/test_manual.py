@@ -172,8 +172,9 @@ def test_its_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page for page in PAGES[1:] if f"({os.path.relpath(page, ROOT)})" not in readme] == []
+    readme = (ROOT / "README.md").read_text()
+    names = {str(page.relative_to(ROOT)) for page in PAGES} - {"README.md"}
+    assert [name for name in sorted(names) if f"({name})" not in readme] == []
 
 
 def test_the_generated_tables_are_current():

@@ -291,7 +291,7 @@ def test_a_project_of_400_kib_is_held_once_and_needs_no_store(capsys):
 
 
 def test_a_component_that_is_not_selected_gives_up_its_archives_only_for_want_of_room(capsys):
-    write_files("source", {"a.py": "print(len(open('big', 'rb').read()))", "big": noise(50_000)})
+    write_files("source", {"a.py": "print(len(open('big', 'rb').read()))", "big": noise(30_000)})
     script = script_component("a.py", source="source", name="script")
 
     def repeated(count):
@@ -306,7 +306,7 @@ def test_a_component_that_is_not_selected_gives_up_its_archives_only_for_want_of
     plan = repeated(5)
     assert set(routes(plan).values()) == {"carried"} and not plan.notes
     trainpool.run("x.yaml", {}, {"items": [1]})
-    assert "| 50000" in capsys.readouterr().err
+    assert "| 30000" in capsys.readouterr().err
 
 
 def test_archives_that_together_pass_the_workflows_limit_are_stored_or_refused():

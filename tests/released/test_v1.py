@@ -87,6 +87,8 @@ def test_a_compiled_file_is_submitted_to_vertex_as_it_is(cloud):
     command = cloud.host.wrap([BIN / "trainpool", "submit", "vertex.yaml", *options])
     Started(command, cloud.env()).ends_with(0)
     (job,) = cloud.jobs.values()
+    # The server adds this copy of the executors.
+    del job["pipelineSpec"]["deploymentConfig"]
     assert job["pipelineSpec"] == yaml.safe_load(Path("vertex.yaml").read_text())
 
 

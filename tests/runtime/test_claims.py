@@ -8,9 +8,9 @@ from tests.rigs.processes import Started
 # Each stands for a machine of its own.
 CLAIM = """\
 import fcntl, os, time
-from trainpool.runtime.step.checkpoint_dir import claim, claims
+from trainpool.runtime.step.checkpoint_dir import Key, Training, claims
 fcntl.flock, claims._machine = lambda *_: None, os.getpid
-print("has", claim("saved").folder + ".", flush=True)
+print("has", Training("", Key("saved", "saved", {}), {}, "run", "execution").checkpoints.folder + ".", flush=True)
 time.sleep(600)
 """
 

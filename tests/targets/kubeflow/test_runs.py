@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import trainpool
 from tests.rigs.kubeflow_user import FAILED, RUNNING, SAMPLES, SUCCEEDED
 from tests.rigs.kubernetes.argo import CACHED, NAME, stamp
 from tests.rigs.marks import repeats
@@ -37,7 +38,7 @@ def text(*lines):
 
 
 def test_runs_are_listed_newest_first_and_no_further_than_needed(api, user):
-    assert "no run yet" in user("status", "last", code=2).stderr
+    assert "submitted from this folder" in user("status", "last", code=2).stderr
     assert user("runs", "--json").json == {"runs": []}
     api.set_state(user.submit(), "SUCCEEDED")
     for number, state in enumerate(["FAILED", "FAILED", "PENDING", "CANCELING"], 2):
@@ -65,7 +66,8 @@ def test_runs_are_listed_newest_first_and_no_further_than_needed(api, user):
     assert ids_and_requests("--state", "running") == (["run-5"], 1)
     assert ids_and_requests("--state", "pending") == (["run-4"], 3)
     api.states = ["CANCELING"]
-    assert "Run run-5: running" in user("status", "last").stdout
+    # The newer ones are a colleague's.
+    assert trainpool.get_run("last").id == "the-run"
 
     # Only the Workflow tells that run-3 was cancelled.
     api.refusals = {("GET", "/v1beta1/runs/run-3"): [503] * 99}

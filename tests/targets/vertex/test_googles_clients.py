@@ -192,7 +192,7 @@ def test_googles_launcher_takes_our_arguments(cloud, states, code, workers):
 @dsl.container_component
 def train():
     return dsl.ContainerSpec(
-        image="python:3.11", command=["sh", "-c", 'echo "got $HF_TOKEN $NCCL_NET"']
+        image="python:3.11", command=["sh", "-c", 'echo "got $HF_TOKEN ${HF_TOKEN#s} $NCCL_NET"']
     )
 
 
@@ -220,8 +220,8 @@ def test_secrets_and_nccl_set_up_reach_every_rank(cloud):
     cloud.host.run("sh", "-ec", f"mount -t tmpfs none /usr/local; {script}")
     for machine in start_all():
         network = "gIB" if ctypes.util.find_library("ibverbs") else "Socket"
-        assert f"got s3cret $$ {network}" in machine.ends_with(0).stdout
+        assert f"got *** 3cret $$ {network}" in machine.ends_with(0).stdout
     library = "touch /usr/local/libibverbs.so.1; echo LD_LIBRARY_PATH=/usr/local"
     cloud.host.run("sh", "-ec", f"{library} >> /usr/local/gib/scripts/set_nccl_env.sh")
     for machine in start_all():
-        assert "got s3cret $$ gIB" in machine.ends_with(0).stdout
+        assert "got *** 3cret $$ gIB" in machine.ends_with(0).stdout

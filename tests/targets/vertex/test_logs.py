@@ -36,7 +36,7 @@ def test_logs_by_task_and_rank(cloud, user, run):
         'report | {"accuracy": 0.9}',
     ]
     assert user("logs", "run-1", "report").lines == ['report | {"accuracy": 0.9}']
-    assert user("logs", "last", "train", "--rank", 3).lines == ["train | [rank 3] two in one"]
+    assert user("logs", "run-1", "train", "--rank", 3).lines == ["train | [rank 3] two in one"]
     assert "no task trian. Did you mean train?" in user("logs", "run-1", "trian", code=2).stderr
     assert "Its ranks are 0 to 3" in user("logs", "run-1", "train", "--rank", 4, code=2).stderr
 

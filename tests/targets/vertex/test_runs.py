@@ -10,6 +10,7 @@ from tests.rigs.google_cloud import PARENT
 from tests.rigs.google_runs import NUMBERED
 from tests.rigs.marks import repeats
 from tests.rigs.processes import ROOT
+from tests.rigs.project import write_files
 from tests.rigs.vertex_user import EXITED, spec_of
 from tests.samples.pipelines import simple, train
 from tests.samples.usage import usage_line
@@ -37,7 +38,7 @@ def metrics(user, step, loss):
 
 
 def test_runs_are_listed_newest_first_and_no_further_than_needed(cloud, user):
-    assert "no run yet" in user("status", "last", code=2).stderr
+    assert "submitted from this folder" in user("status", "last", code=2).stderr
     for number, state in enumerate(["FAILED", "SUCCEEDED", "FAILED", "QUEUED", "CANCELLING"]):
         given = {"parameterValues": {"epochs": number, "hf_token": "s3cret-s3cret"}}
         run = cloud.add_run(f"run-{number}", spec_of(simple), runtimeConfig=given)
@@ -64,7 +65,9 @@ def test_runs_are_listed_newest_first_and_no_further_than_needed(cloud, user):
     assert ids_and_requests("--state", "running") == (["run-4"], 1)
     assert ids_and_requests("--state", "pending") == (["run-3"], 3)
     assert "pipelineSpec" not in cloud.calls[-1].query["readMask"].split(",")
-    assert "Run run-4: running" in user("status", "last").stdout
+    # The others may be a colleague's.
+    write_files(".trainpool/submitted", {"run-3.json": "{}"})
+    assert "Run run-3: pending" in user("status", "last").stdout
 
 
 @pytest.mark.parametrize("form", ["nested", *repeats("repeated", "flat")])
