@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING, Any
 from trainpool.compiler import local_paths
 from trainpool.compiler.rewrite import Rewrite, add_parameters, rewrite
 from trainpool.config.interpolation import Unresolved
-from trainpool.config.layers import Config, Source, config_files, load_config, merged, path_from
+from trainpool.config.layers import (
+    Config,
+    Source,
+    config_files,
+    load_config,
+    merged,
+    path_from,
+    top_level,
+)
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
 from trainpool.ir import files, first_run, loading
@@ -152,7 +160,7 @@ def prepared(
         uploads.upload_archives(done)
     except Refused as refusal:
         # Nobody asked for the default store, and a run with little code does not need it.
-        if done.target.configured_store():
+        if top_level(checked, "store"):
             raise
         done = rewrite(loaded, checked, "compile", arguments)
         if any(route.uri for route in done.routes):

@@ -22,12 +22,13 @@ def refuse_altered(
     """A run's parameters, and whatever else is known to reach a selected task."""
     if not target.is_cloud:
         return
+    alteration = target.traits.alteration
     variables = {name for task in pipeline.tasks for name in task.env}
 
     def check(place: str, value: Any, is_given: bool) -> None:
         text = json.dumps(value, ensure_ascii=False)
         placeholder = _PLACEHOLDER.search(text) if is_given else None
-        change = target.alters(text, variables)
+        change = alteration and alteration(text, variables)
         if change or placeholder:
             said = change or f"KFP takes {placeholder and placeholder[0]} for a placeholder"
             raise InputError(f"{place}: it would not arrive as written, since {said}. {_REMEDY}")

@@ -1,13 +1,13 @@
 """The core: from a compiled pipeline and a config to a plan, and to the rewritten pipeline."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from trainpool.compiler import leaks, outside_data
 from trainpool.compiler.altered import refuse_altered
 from trainpool.compiler.routes import Purpose, Route, Router, too_large_for_exit_task
-from trainpool.config.layers import Config, merged, unnamed_places
+from trainpool.config.layers import Config, top_level, unnamed_places
 from trainpool.config.per_task import Block
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
@@ -47,7 +47,7 @@ class Rewrite:
 
 
 def configured_target(config: Config) -> str | None:
-    setting = merged(config, "target").get(("target",))
+    setting = top_level(config, "target")
     return str(needed(setting)) if setting else None
 
 
@@ -81,8 +81,7 @@ def rewrite(
                 keys = listing(f"{setting.key} ({setting.place})" for setting in overruled)
                 plans[task].notes.append(f"the compiled file has its own value for {keys}")
         else:
-            decisions.append(decide(task, resolved, target))
-            _check(decisions[-1], target)
+            decisions.append(_checked(decide(task, resolved, target), target))
     refuse_altered(pipeline, [*marks, *selected], parameters, target)
     leaked = leaks.places(pipeline, decisions, parameters)
     router, collector = Router(pipeline, target), CodeCollector()
@@ -95,7 +94,7 @@ def rewrite(
         own = get_target(marks[task].target, config) if task in marks else target
         if planned.fallbacks:
             rehearsed = "a rehearsal runs the first choice only"
-            planned.notes.append(rehearsed if purpose == "run" else own.fallbacks_note)
+            planned.notes.append(rehearsed if purpose == "run" else own.traits.fallbacks_note)
         plans[task] = sizing.for_parameters(task, planned, parameters, own)
     for task in (task for task in pipeline.tasks if task not in plans):
         router.add_unselected(task)
@@ -111,11 +110,11 @@ def rewrite(
     if target.is_cloud and purpose != "run":
         known = parameters if purpose == "submit" else None
         for task in list(outside_data.tasks(pipeline, router.routes, known)):
-            first_run.add(task, target.run_placeholder)
+            first_run.add(task, target.traits.run_placeholder)
             changed = True
-    size = target.workflow_size and target.workflow_size(pipeline, parameters)
+    size = target.workflow_size(pipeline, parameters)
     notes += router.notes + (size.warnings() if size else [])
-    unchecked = [*target.unchecked * bool(tasks), *(size.unchecked() if size and tasks else [])]
+    unchecked = [*target.traits.unchecked, *(size.unchecked() if size else [])] if tasks else []
     archives = router.plans(size.room_for_text if size else None)
     plan = Plan(target.name, tasks, notes, unchecked, archives, size.newest if size else None)
     return Rewrite(pipeline, target, plan, changed, router.routes, leaked)
@@ -129,19 +128,20 @@ def add_parameters(pipeline: Pipeline, config: Config) -> None:
         sizing.declare(pipeline, block, selection.select(pipeline, block, optional))
 
 
-def _check(decision: Decision, target: Target) -> None:
-    target.check(decision)
+def _checked(decision: Decision, target: Target) -> Decision:
+    first, fallbacks = target.check(decision), {}
     for number, fallback in decision.fallbacks.items():
         try:
-            target.check(fallback)
+            fallbacks[number] = target.check(fallback)
         except InputError as error:
             raise InputError(f"{error}\nThat is in fallback {number}.") from None
+    return replace(first, fallbacks=fallbacks)
 
 
 def _choose_target(
     config: Config, marks: dict[Task, mark.Mark], here: bool, optional: set[str]
 ) -> str:
-    setting = merged(config, "target").get(("target",))
+    setting = top_level(config, "target")
     wanted = None if setting and setting.place in optional else configured_target(config)
     named = {wanted or "local", *(found.target for found in marks.values())}
     if here and all(get_target(name, config).executes_here for name in named):
@@ -174,19 +174,20 @@ def _apply(
         decision.refs = refs[1:]
     for ref in refs:
         router.add(task, ref, archives.get(ref.digest), carrier)
-    if target.keeps_only_outputs and _needs_files_output(decision):
+    if target.traits.keeps_only_outputs and _needs_files_output(decision):
         kind = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
         task.define("output", "artifacts", BESIDE_OUTPUTS, {"artifactType": kind})
     if decision.workers:
-        name, least = decision.workers.parameter, target.least_workers
+        name, least = decision.workers.parameter, target.traits.least_workers
         holders = workers_input.connect(task, name)
         check = partial(workers_input.check_first, task.pipeline, holders, name, least, carrier)
         checks += [check] * bool(least)
     for fallback in decision.fallbacks.values():
         fallback.command, fallback.refs = decision.command, decision.refs
-    others, container = target.fallback_containers(decision), target.rewrite(decision)
+    submitted = decision.fallbacks.values() if target.traits.client_falls_back else ()
+    others, container = list(map(target.rewrite, submitted)), target.rewrite(decision)
     text = rewritten.make_mark(decision, target.name, others).encode()
-    if others and len(text) > target.carried_safely:
+    if others and len(text) > target.traits.carried_safely:
         raise decision.error("fallbacks", f"they are too large. {containers.size_remedy(task)}")
     entry = {"name": mark.VARIABLE, "value": text}
     task.set_container({**container, "env": [*container.get("env", []), entry]})

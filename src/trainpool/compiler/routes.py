@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trainpool.config.layers import top_level
 from trainpool.errors import InputError
 from trainpool.ir import archives as ir
 from trainpool.ir.archives import Carrier, Producer, Reader
@@ -123,7 +124,7 @@ class Router:
     def _connect(self) -> None:
         for route in self._routes.values():
             if not route.uri:
-                route.carry(self._target.reader())
+                route.carry(self._target.traits.reader and self._target.traits.reader())
         ir.connect(self._pipeline, {k: r.producer for k, r in self._routes.items() if r.producer})
 
     def _known(self, producer: Producer) -> Route:
@@ -154,7 +155,7 @@ class Router:
 
     def _store_all(self) -> None:
         """What a compiled file carries stays there, unless the config names a store."""
-        named = self._target.configured_store()
+        named = top_level(self._target.config, "store")
         wanted = [route for route in self._routes.values() if not route.uri] if named else self._new
         if wanted and (store := self._target.store(self._pipeline)):
             for route in wanted:
@@ -168,19 +169,19 @@ class Router:
         for route in sorted(self._new, key=_text_size, reverse=True):
             size = 0 if route.uri else _text_size(route)
             # Where archives are held, our own code is no reason to need an upload.
-            if size <= target.carried_safely or (route.is_ours and target.reader()):
+            if size <= target.traits.carried_safely or (route.is_ours and target.traits.reader):
                 continue
-            is_stored = self._store(route, purpose, size > target.carried_at_most)
-            if not is_stored and target.carrying_risk:
+            is_stored = self._store(route, purpose, size > target.traits.carried_at_most)
+            if not is_stored and target.traits.carrying_risk:
                 self.notes.append(
                     f"the {route.role} of {route.tasks[0]} is carried as {size:,} bytes of text, "
-                    f"and {target.carrying_risk}. Set `store` to avoid that."
+                    f"and {target.traits.carrying_risk}. Set `store` to avoid that."
                 )
-        while target.workflow_size and (self._new or self._unselected):
+        while self._new or self._unselected:
             if self._rewired:
                 self._connect()
             found = target.workflow_size(self._pipeline, parameters)
-            if found.is_safe:
+            if not found or found.is_safe:
                 return
             if self._unselected:
                 self._empty_commands()
@@ -221,8 +222,8 @@ class Router:
         if store is not None:
             route.store_at(f"{store}/{route.archive.name}" if store else route.archive.name)
         elif needed:
-            most = size_text(target.carried_at_most * 4 // 5)
-            remedy = target.store_remedy
+            most = size_text(target.traits.carried_at_most * 4 // 5)
+            remedy = target.traits.store_remedy
             if purpose == "distribute":
                 remedy = "KFP's own compiler cannot store it: use `trainpool compile` or `submit`."
             raise InputError(
@@ -251,8 +252,10 @@ class Router:
             )
         elif producer:
             target = self._target
-            is_bound = target.carrying_risk or (target.configured_store() and not route.is_ours)
-            most = target.carried_safely if is_bound else target.carried_at_most
+            is_bound = target.traits.carrying_risk or (
+                top_level(target.config, "store") and not route.is_ours
+            )
+            most = target.traits.carried_safely if is_bound else target.traits.carried_at_most
             rooms = [most - _text_size(route), workflow_room]
             how, room = "carried", min(room for room in rooms if room is not None) * 4 // 5
         return ArchivePlan(

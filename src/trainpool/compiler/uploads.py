@@ -49,7 +49,7 @@ def upload_data(done: Rewrite, parameters: Json) -> None:
         if not root:
             raise InputError(
                 f"{path}: dsl.importer names this path, so it must be uploaded. "
-                f"{done.target.store_remedy}"
+                f"{done.target.traits.store_remedy}"
             )
         try:
             return _upload(path, root)

@@ -9,7 +9,7 @@ from trainpool.config import kedro
 from trainpool.config.overrides import read_overrides
 from trainpool.config.reader import Document, KeyPath, read_file
 from trainpool.config.schema import VERSION
-from trainpool.config.settings import Setting, apply, flatten
+from trainpool.config.settings import S, Setting, apply, build, flatten, needed
 from trainpool.errors import InputError, did_you_mean
 
 DEFAULT_FILE = "trainpool.yaml"
@@ -100,6 +100,22 @@ def merged(config: Config, key: str) -> dict[KeyPath, Setting]:
     for layer in config._layers:
         apply(result, (setting for setting in layer if setting.path[:1] == (key,)))
     return result
+
+
+def top_level(config: Config, key: str) -> Setting | None:
+    return merged(config, key).get((key,))
+
+
+def section(config: Config, name: str, kind: type[S], *keys: str) -> S:
+    """A top-level section, or only some keys of it."""
+    found = merged(config, name).items()
+    return build(kind, {p[1:]: needed(s) for p, s in found if not keys or p[1] in keys})
+
+
+def place_in(config: Config, name: str, key: str) -> str:
+    """Of a key in a top-level section, to start a message."""
+    found = [s.place for p, s in merged(config, name).items() if p[1] == key]
+    return f"{found[0] if found else 'config'}: {name}.{key}"
 
 
 def _read(source: Source) -> Iterator[Layer]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -20,6 +20,7 @@ from trainpool.ir.pipeline import Task
 from trainpool.planning.decision import Decision
 from trainpool.planning.images import for_gpus, hardware_warnings
 from trainpool.planning.pools import plan_pools
+from trainpool.planning.traits import Platform
 from trainpool.runtime.variables import set_for_each_rank
 
 # Only a job can honour these.
@@ -31,16 +32,7 @@ _SAME_IN_FALLBACKS = re.compile(
 )
 
 
-class Traits(Protocol):
-    """What planning needs to know of a target."""
-
-    name: str
-    is_cloud: bool
-    job_keys: tuple[str, ...]
-    least_workers: int
-
-
-def for_target(resolved: Mapping[KeyPath, Setting], target: Traits) -> dict[KeyPath, Setting]:
+def for_target(resolved: Mapping[KeyPath, Setting], target: Platform) -> dict[KeyPath, Setting]:
     """Less other targets' options, so that a variable which only they need may be unset."""
 
     def applies(setting: Setting) -> bool:
@@ -51,7 +43,7 @@ def for_target(resolved: Mapping[KeyPath, Setting], target: Traits) -> dict[KeyP
             return True
         if first in ("image", "primary_pool", "worker_pool"):
             return target.is_cloud or setting.path[-1] == "nproc_per_node"
-        return first not in _JOB_KEYS or first in target.job_keys
+        return first not in _JOB_KEYS or first in target.traits.job_keys
 
     def is_tried(setting: Setting) -> bool:
         return applies(setting) and (target.is_cloud or not isinstance(setting.value, Unresolved))
@@ -73,7 +65,7 @@ def as_json(resolved: Mapping[KeyPath, Setting]) -> dict[str, Any]:
     return {".".join(path): plain(setting) for path, setting in sorted(resolved.items())}
 
 
-def decide(task: Task, resolved: Mapping[KeyPath, Setting], target: Traits) -> Decision:
+def decide(task: Task, resolved: Mapping[KeyPath, Setting], target: Platform) -> Decision:
     resolved = for_target(resolved, target)
     first = {path: setting for path, setting in resolved.items() if path != FALLBACKS}
     layers = dict(enumerate(resolved[FALLBACKS].value if FALLBACKS in resolved else (), 1))
@@ -97,7 +89,7 @@ def decide(task: Task, resolved: Mapping[KeyPath, Setting], target: Traits) -> D
 
 
 def _decide(
-    task: Task, resolved: Mapping[KeyPath, Setting], target: Traits, has_fallbacks: bool
+    task: Task, resolved: Mapping[KeyPath, Setting], target: Platform, has_fallbacks: bool
 ) -> Decision:
     values = {path: needed(setting) for path, setting in resolved.items() if path != FALLBACKS}
     settings = build(TaskSettings, values)
@@ -118,12 +110,16 @@ def _decide(
     return decision
 
 
-def _choose_step_or_job(decision: Decision, target: Traits, has_fallbacks: bool) -> None:
-    settings = decision.settings
-    options = decision.keys_below(*target.job_keys) + ["fallbacks"] * has_fallbacks
+def _choose_step_or_job(decision: Decision, target: Platform, has_fallbacks: bool) -> None:
+    settings, job_keys = decision.settings, target.traits.job_keys
+    options = decision.keys_below(*job_keys)
+    if has_fallbacks:
+        options.append("fallbacks")
     if not settings.enabled:
         decision.reason = "enabled is false"
-        sizes = ["replicas"] * (settings.replicas > 1) + decision.keys_below(".".join(WORKER_COUNT))
+        sizes = (
+            ["replicas"] if settings.replicas > 1 else decision.keys_below(".".join(WORKER_COUNT))
+        )
         if left_out := sizes + options:
             decision.notes.append(f"a standard step leaves out {listing(left_out)}")
     elif decision.workers:
@@ -135,7 +131,7 @@ def _choose_step_or_job(decision: Decision, target: Traits, has_fallbacks: bool)
         decision.is_job, decision.reason = True, f"only a job has {listing(options)}"
     else:
         decision.reason = "one replica"
-    if elsewhere := decision.keys_below(*set(_JOB_KEYS) - set(target.job_keys)):
+    if elsewhere := decision.keys_below(*set(_JOB_KEYS) - set(job_keys)):
         decision.notes.append(f"the {target.name} target has no use for {listing(elsewhere)}")
 
 

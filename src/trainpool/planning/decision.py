@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainpool.config.schema import TaskSettings
@@ -43,6 +43,11 @@ class Decision:
     def nprocs(self) -> list[int]:
         """Processes on each replica, the primary first."""
         return [pool.nproc_per_node for pool in self.pools for _ in range(pool.replicas)]
+
+    def copy(self) -> Decision:
+        """One whose notes, warnings and origins can be added to."""
+        notes, warnings = list(self.notes), list(self.warnings)
+        return replace(self, origins=dict(self.origins), notes=notes, warnings=warnings)
 
     def keys_below(self, *prefixes: str) -> list[str]:
         """The keys that the config sets among these, or under them."""

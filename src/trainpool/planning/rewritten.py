@@ -9,8 +9,9 @@ from trainpool.config.schema import TaskSettings
 from trainpool.config.settings import Setting
 from trainpool.ir.mark import Mark
 from trainpool.ir.pipeline import Json, Task
-from trainpool.planning.decide import Traits, as_json, for_target
+from trainpool.planning.decide import as_json, for_target
 from trainpool.planning.decision import Decision
+from trainpool.planning.traits import Platform
 from trainpool.results import Fallback, Pool, TaskPlan
 from trainpool.runtime.step.install import requirements, split_prelude
 
@@ -44,7 +45,7 @@ def check_agrees(
     task: Task,
     mark: Mark,
     resolved: Mapping[KeyPath, Setting],
-    target: Traits,
+    target: Platform,
     optional: Container[str],
 ) -> list[Setting]:
     """Return the settings that disagree and give way, being at one of the `optional` places."""

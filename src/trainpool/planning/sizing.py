@@ -11,7 +11,7 @@ from trainpool.errors import InputError
 from trainpool.ir import mark, values
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.planning import pools
-from trainpool.planning.decide import Traits
+from trainpool.planning.traits import Platform
 from trainpool.results import Fallback, TaskPlan
 from trainpool.runtime.specs.task import MOST_WORKERS, WORKERS
 
@@ -63,7 +63,7 @@ def notes(pipeline: Pipeline) -> list[str]:
     ]
 
 
-def for_parameters(task: Task, plan: TaskPlan, parameters: Json, target: Traits) -> TaskPlan:
+def for_parameters(task: Task, plan: TaskPlan, parameters: Json, target: Platform) -> TaskPlan:
     """At the largest size that is known before the run. Every known value is checked."""
     if not plan.workers_parameter:
         return plan
@@ -74,13 +74,13 @@ def for_parameters(task: Task, plan: TaskPlan, parameters: Json, target: Traits)
     return replace(plan, notes=[*plan.notes, note])
 
 
-def count(plan: TaskPlan, value: Any, target: Traits) -> int:
+def count(plan: TaskPlan, value: Any, target: Platform) -> int:
     place = f"task {plan.path}: the parameter {plan.workers_parameter}"
     try:
         workers = whole_number(value, 0, MOST_WORKERS)
     except ValueError as error:
         raise InputError(f"{place}: {error} It counts the replicas beside the primary.") from None
-    if workers < target.least_workers:
+    if workers < target.traits.least_workers:
         raise InputError(
             f"{place}: it is 0, and on {target.name} an empty worker pool is not known to work. "
             "Give 1 or more, or for one machine compile with `replicas: 1`."

@@ -149,15 +149,17 @@ def with_resources(container: Json, pool: Pool) -> Json:
     return {**others, "resources": resources} if resources else others
 
 
-def note_ignored_on_own_machines(decision: Decision) -> None:
-    """Where no platform provides containers, hardware or pods."""
-    hardware = any(
-        p.machine_type or p.accelerator_count or p.cpu or p.memory for p in decision.pools
-    )
-    ignored = ["the hardware"] * hardware + ["the image"] * bool(decision.settings.image)
+def on_own_machines(decision: Decision) -> Decision:
+    """A copy that notes what is ignored, where no platform provides containers or hardware."""
+    decision, ignored = decision.copy(), []
+    if any(p.machine_type or p.accelerator_count or p.cpu or p.memory for p in decision.pools):
+        ignored.append("the hardware")
+    if decision.settings.image:
+        ignored.append("the image")
     ignored += [f"kfp-kubernetes' {key}" for key in sorted(decision.task.kubernetes)]
     if ignored:
         decision.notes.append(f"ignored on this target: {', '.join(ignored)}")
+    return decision
 
 
 def expand_env(entries: Sequence[Mapping[str, str]], base: Mapping[str, str]) -> dict[str, str]:

@@ -11,13 +11,14 @@ from trainpool.targets.base import Target
 class Local(Target):
     name = "local"
 
-    def check(self, decision: Decision) -> None:
-        containers.note_ignored_on_own_machines(decision)
+    def check(self, decision: Decision) -> Decision:
+        decision = containers.on_own_machines(decision)
         folder = decision.settings.checkpoint_dir or ""
         if folder.startswith("gs://"):
             decision.notes.append(f"checkpoints go to .trainpool/gcs/{folder[5:]} in a local run")
         elif "://" in folder:
             raise decision.error("checkpoint_dir", "a local run needs a folder. Give a path.")
+        return decision
 
     def rewrite(self, decision: Decision) -> Json:
         spec = containers.make_spec(decision, target="local" if decision.is_job else "single")

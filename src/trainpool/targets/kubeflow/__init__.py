@@ -1,17 +1,19 @@
 """Kubeflow Pipelines: a job is a training job, made and followed by a light launcher step."""
 
 import logging
-from collections.abc import Container
 from contextlib import AbstractContextManager
+from functools import partial
 
+from trainpool.config.layers import place_in, section, top_level
 from trainpool.config.schema import KubeflowRuns
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
-from trainpool.ir.archives import Carrier, Reader
+from trainpool.ir.archives import Carrier
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
 from trainpool.packaging.buckets import KUBEFLOWS_OWN
 from trainpool.planning.decision import Decision
+from trainpool.planning.traits import Traits
 from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
@@ -22,25 +24,30 @@ from trainpool.targets.kubeflow.compiling import checks, expansion, hardware, po
 
 class Kubeflow(Target):
     name = "kubeflow"
-    unchecked = (
-        "which kinds of job the cluster has, and which the run's account may create",
-        "that nodes, images, secrets and volumes exist, and that all pods can mount the volumes",
+    is_cloud = True
+    traits = Traits(
+        unchecked=(
+            "which kinds of job the cluster has, and which the run's account may create",
+            "that nodes, images, secrets and volumes exist, and that all pods can mount the "
+            "volumes",
+        ),
+        job_keys=("service_account", "kubeflow.queue"),
+        keeps_only_outputs=True,
+        alteration=expansion.alteration,
+        fallbacks_note="the launcher step tries the next fallback when pods get no room by "
+        "join_timeout",
+        carried_safely=55 << 10,
+        carried_at_most=workflow.LIMIT,
+        store_remedy="KFP's API takes no uploads, so set `store` to a bucket that the cluster "
+        f"reads.\n{KUBEFLOWS_OWN}",
+        reader=steps.reader,
     )
-    is_cloud = keeps_only_outputs = True
-    job_keys = ("service_account", "kubeflow.queue")
-    fallbacks_note = (
-        "the launcher step tries the next fallback when pods get no room by join_timeout"
-    )
-    carried_safely, carried_at_most = 55 << 10, workflow.LIMIT
-    store_remedy = (
-        f"KFP's API takes no uploads, so set `store` to a bucket that the cluster reads.\n"
-        f"{KUBEFLOWS_OWN}"
-    )
-    workflow_size = staticmethod(workflow.estimate)
 
-    def check(self, decision: Decision) -> None:
+    def check(self, decision: Decision) -> Decision:
+        decision = decision.copy()
         hardware.check(decision)
         checks.check(decision)
+        return decision
 
     def rewrite(self, decision: Decision) -> Json:
         checks.ask_for_workspace(decision)
@@ -54,18 +61,15 @@ class Kubeflow(Target):
     def carrier(self, task: Task, decision: Decision | None) -> Carrier:
         return steps.carrier(task, decision)
 
-    def reader(self) -> Reader:
-        return steps.reader()
-
     def store(self, pipeline: Pipeline) -> str | None:
-        given = self.configured_store()
+        given = top_level(self.config, "store")
         return needed(given) if given else None
 
     def mounts(self, pipeline: Pipeline) -> list[str]:
         return [path for task in pipeline.tasks for path in pod.shared_paths(task)]
 
-    def alters(self, text: str, variables: Container[str]) -> str | None:
-        return expansion.alteration(text, variables)
+    def workflow_size(self, pipeline: Pipeline, parameters: Json) -> workflow.WorkflowSize:
+        return workflow.estimate(pipeline, parameters)
 
     def check_pipeline(self, pipeline: Pipeline) -> list[str]:
         for task in (task for task in pipeline.tasks if "artifactIterator" in task.spec):
@@ -89,7 +93,8 @@ class Kubeflow(Target):
     def client(self) -> Client:
         from trainpool.targets.kubeflow.client.pipelines import KubeflowPipelines
 
-        return KubeflowPipelines(self.section(KubeflowRuns), self.place)
+        place = partial(place_in, self.config, self.name)
+        return KubeflowPipelines(section(self.config, self.name, KubeflowRuns), place)
 
 
 TARGET = Kubeflow

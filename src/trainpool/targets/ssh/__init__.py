@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from trainpool.config.layers import merged, path_from
+from trainpool.config.layers import merged, path_from, place_in, section
 from trainpool.config.schema import SshRuns
 from trainpool.errors import InputError
 from trainpool.ir.pipeline import Json, Task
@@ -15,6 +15,7 @@ from trainpool.packaging.archive import Archive
 from trainpool.packaging.bootstrap import runtime_archive
 from trainpool.planning.decision import Decision
 from trainpool.planning.pools import sized
+from trainpool.planning.traits import Traits
 from trainpool.ssh import hostfile
 from trainpool.ssh.connection import Access
 from trainpool.ssh.hostfile import Host
@@ -27,10 +28,12 @@ from trainpool.targets.ssh.execution import check_hosts, on_hosts
 class Ssh(Target):
     name = "ssh"
     executes_here = False
-    unchecked = ("that the hosts answer, and have Python, torch and the task's packages",)
+    traits = Traits(
+        unchecked=("that the hosts answer, and have Python, torch and the task's packages",)
+    )
 
-    def check(self, decision: Decision) -> None:
-        containers.note_ignored_on_own_machines(decision)
+    def check(self, decision: Decision) -> Decision:
+        decision = containers.on_own_machines(decision)
         folder = decision.settings.checkpoint_dir
         if folder and not folder.startswith(("/", "~")):
             problem = "give the full path of a folder that all the hosts share."
@@ -38,13 +41,14 @@ class Ssh(Target):
         path = self._path("hostfile")
         if path is None or not path.exists():
             decision.warnings.append(f"`run` will need the hosts file {path or 'ssh.hostfile'}")
-            return
+            return decision
         if decision.workers:
             decision.pools = sized(decision.pools, len(self._hosts))
         hosts = self.hosts(len(decision.nprocs))
         self._fit_to_slots(decision, hosts)
-        where = "the first of " * bool(decision.workers) + ", ".join(host.label for host in hosts)
-        decision.notes.append(f"it runs on {where}")
+        which = "the first of " if decision.workers else ""
+        decision.notes.append(f"it runs on {which}{', '.join(host.label for host in hosts)}")
+        return decision
 
     def rewrite(self, decision: Decision) -> Json:
         spec = containers.make_spec(decision, target="ssh", shared_outputs=False)
@@ -64,9 +68,10 @@ class Ssh(Target):
 
     @cached_property
     def access(self) -> Access:
-        settings, ssh_config = self.section(SshRuns), self._path("ssh_config")
+        settings, ssh_config = section(self.config, self.name, SshRuns), self._path("ssh_config")
         if not os.path.isabs(settings.work_dir):
-            raise InputError(f"{self.place('work_dir')}: give a full path, such as /scratch.")
+            place = place_in(self.config, self.name, "work_dir")
+            raise InputError(f"{place}: give a full path, such as /scratch.")
         config = str(ssh_config) if ssh_config else None
         return Access(settings.python, config, settings.primary, settings.work_dir)
 
@@ -74,11 +79,12 @@ class Ssh(Target):
     def _hosts(self) -> list[Host]:
         path = self._path("hostfile")
         if path is None:
-            raise InputError(f"{self.place('hostfile')}: it is not set. Name a file of hosts.")
+            place = place_in(self.config, self.name, "hostfile")
+            raise InputError(f"{place}: it is not set. Name a file of hosts.")
         return hostfile.read_hosts(path)
 
     def _path(self, key: str) -> Path | None:
-        value = getattr(self.section(SshRuns, key), key)
+        value = getattr(section(self.config, self.name, SshRuns, key), key)
         if value is None:
             return None
         return path_from(merged(self.config, self.name)[self.name, key].place, value)

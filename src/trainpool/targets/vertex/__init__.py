@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
+from trainpool.config.layers import place_in, section, top_level
 from trainpool.config.schema import VertexRuns
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
 from trainpool.ir.pipeline import Json, Pipeline
 from trainpool.packaging.archive import Archive
 from trainpool.packaging.bootstrap import runtime_archive
-from trainpool.planning import machines
 from trainpool.planning.decision import Decision
+from trainpool.planning.traits import Traits
 from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.specs.task import PROJECT
 from trainpool.targets import containers
@@ -21,34 +21,36 @@ from trainpool.targets.execution import Execution, Running
 from trainpool.targets.vertex import rehearsal, rehearsal_gcs
 from trainpool.targets.vertex.compiling import checks, custom_job, hardware
 
-_NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
 _FROM_THE_RUN = ("service_account", "network", "encryption_spec_key_name")
 
 
 class Vertex(Target):
     name = "vertex"
-    unchecked = (
-        "quota, and whether the region has these machines",
-        "permissions, and that images, networks, secrets and reservations exist",
-    )
     is_cloud = True
-    run_placeholder = "{{$.pipeline_job_name}}"
-    job_keys = ("service_account", "base_output_directory", "vertex")
-    # Google's own tools never send a pool with no replica.
-    least_workers = 1
-    fallbacks_note = (
-        "`submit --wait` tries the fallbacks. A detached or scheduled run, or one that the console "
-        "starts, gets the first choice only"
+    traits = Traits(
+        unchecked=(
+            "quota, and whether the region has these machines",
+            "permissions, and that images, networks, secrets and reservations exist",
+        ),
+        job_keys=("service_account", "base_output_directory", "vertex"),
+        # Google's own tools never send a pool with no replica.
+        least_workers=1,
+        run_placeholder="{{$.pipeline_job_name}}",
+        client_falls_back=True,
+        fallbacks_note="`submit --wait` tries the fallbacks. A detached or scheduled run, or one "
+        "that the console starts, gets the first choice only",
+        carried_safely=checks.UNCONFIRMED_SIZE,
+        carrying_risk=f"Vertex may refuse more than {checks.UNCONFIRMED_SIZE:,}",
+        store_remedy="Set `store` or vertex.pipeline_root to a gs://BUCKET/FOLDER.",
     )
-    carried_safely = checks.UNCONFIRMED_SIZE
-    carrying_risk = f"Vertex may refuse more than {carried_safely:,}"
-    store_remedy = "Set `store` or vertex.pipeline_root to a gs://BUCKET/FOLDER."
 
-    def check(self, decision: Decision) -> None:
+    def check(self, decision: Decision) -> Decision:
+        decision = decision.copy()
         if decision.is_job:
             self._inherit_from_run(decision)
         hardware.check(decision)
         checks.check(decision)
+        return decision
 
     def rewrite(self, decision: Decision) -> Json:
         task, secrets = decision.task, bool(decision.settings.secret_env)
@@ -61,31 +63,24 @@ class Vertex(Target):
             secret_source="secret-manager" if secrets else "environment",
             launcher_outputs=[checks.RESOURCES_OUTPUT] if decision.is_job else [],
         )
-        specs = [
-            replace(spec, setup_scripts=[_NCCL_SCRIPT] * machines.has_trait(p.machine_type, "rdma"))
-            for p in decision.pools
-        ]
         if decision.is_job:
-            return custom_job.launcher_step(decision, specs, self.runtime())
+            return custom_job.launcher_step(decision, spec, self.runtime())
         container = containers.step_container(decision, spec, self.runtime())
         checks.check_size(decision, container["command"])
         return containers.with_resources(container, hardware.step_limits(decision.pools[0]))
-
-    def fallback_containers(self, decision: Decision) -> list[Json]:
-        return list(map(self.rewrite, decision.fallbacks.values()))
 
     def runtime(self) -> Archive:
         return runtime_archive("step", without=("local", "artifacts"))
 
     def store(self, pipeline: Pipeline) -> str | None:
-        if given := self.configured_store():
+        if given := top_level(self.config, "store"):
             if not needed(given).startswith("gs://"):
                 raise given.error("Vertex reads Cloud Storage only. Give a gs://BUCKET/FOLDER.")
             return str(given.value)
-        root = self.section(VertexRuns, "pipeline_root").pipeline_root
+        root = section(self.config, self.name, VertexRuns, "pipeline_root").pipeline_root
         root = root or pipeline.spec.get("defaultPipelineRoot")
         checks.check_forms(
-            {"pipeline_root": root}, lambda key, text: InputError(f"{self.place(key)}: {text}")
+            {"pipeline_root": root}, lambda key, text: InputError(f"{self._place(key)}: {text}")
         )
         return f"{root.rstrip('/')}/trainpool" if root else None
 
@@ -117,11 +112,17 @@ class Vertex(Target):
                 "Vertex runs need google-cloud-aiplatform. Install trainpool with its `vertex` "
                 'extra: pip install ".[vertex]" in a clone.'
             ) from None
-        return VertexPipelines(self.section(VertexRuns), self.place)
+        return VertexPipelines(section(self.config, self.name, VertexRuns), self._place)
+
+    def _place(self, key: str) -> str:
+        return place_in(self.config, self.name, key)
 
     def _inherit_from_run(self, decision: Decision) -> None:
         """As a standard step, the task would have had the run's account, network and key."""
-        run, settings = self.section(VertexRuns, *_FROM_THE_RUN), decision.settings
+        run, settings = (
+            section(self.config, self.name, VertexRuns, *_FROM_THE_RUN),
+            decision.settings,
+        )
         job = settings.vertex
         own = {key: getattr(job, key, None) for key in _FROM_THE_RUN}
         own["service_account"] = settings.service_account
@@ -129,7 +130,7 @@ class Vertex(Target):
         taken = {key: getattr(run, key) for key in own if getattr(run, key) and not own[key]}
         for key in taken:
             name = key if key == "service_account" else f"vertex.{key}"
-            decision.origins[name] = self.place(key).rpartition(": ")[0]
+            decision.origins[name] = self._place(key).rpartition(": ")[0]
             decision.notes.append(f"the job takes its {key} from the run's: {taken[key]}")
         account = taken.pop("service_account", settings.service_account)
         update = {"service_account": account, "vertex": job.model_copy(update=taken)}

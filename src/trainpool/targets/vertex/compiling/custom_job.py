@@ -1,6 +1,7 @@
 """Build the CustomJob, and the launcher step that hands it to Vertex."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from trainpool.ir.pipeline import Json, Task
@@ -32,6 +33,7 @@ _LAUNCHER = (
     "-m",
     "google_cloud_pipeline_components.container.v1.custom_job.launcher",
 )
+_NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
 FLEX_START_WAIT_S = 86400
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
 
@@ -43,17 +45,12 @@ def add_run_input(task: Task, name: str) -> str:
     return f"{{{{$.inputs.parameters['{name}']}}}}"
 
 
-def launcher_step(decision: Decision, specs: list[TaskSpec], runtime: Archive) -> Json:
+def launcher_step(decision: Decision, spec: TaskSpec, runtime: Archive) -> Json:
     """Vertex recognises Google's launcher by its shape, so that shape is kept exactly."""
     task = decision.task
     task.define("output", "parameters", RESOURCES_OUTPUT, {"parameterType": "STRING"})
-    commands = [containers.runtime_command(task, spec, runtime) for spec in specs]
-    for each in commands:
-        # The payload holds it once for each pool.
-        each[2] = compressed(each[2])
-        if decision.settings.vertex.tensorboard:
-            each[2] = tensorboard.OWN_FOLDER + each[2]
-    payload = json.dumps(_without_empty(_custom_job(decision, commands)), separators=(",", ":"))
+    job = _without_empty(_custom_job(decision, spec, runtime))
+    payload = json.dumps(job, separators=(",", ":"))
     # Vertex may print an integer as 2.0, which Google's launcher takes only without quotes.
     payload = payload.replace(f'"replica_count":"{_WORKERS}"', f'"replica_count":{_WORKERS}')
     flags = {
@@ -68,7 +65,16 @@ def launcher_step(decision: Decision, specs: list[TaskSpec], runtime: Archive) -
     return {"image": _LAUNCHER_IMAGE, "command": list(_LAUNCHER), "args": args}
 
 
-def _custom_job(decision: Decision, commands: list[list[str]]) -> Json:
+def _command(decision: Decision, pool: Pool, spec: TaskSpec, runtime: Archive) -> list[str]:
+    if machines.has_trait(pool.machine_type, "rdma"):
+        spec = replace(spec, setup_scripts=[_NCCL_SCRIPT])
+    python, flag, program, *rest = containers.runtime_command(decision.task, spec, runtime)
+    own_folder = tensorboard.OWN_FOLDER if decision.settings.vertex.tensorboard else ""
+    # The payload holds it once for each pool.
+    return [python, flag, own_folder + compressed(program), *rest]
+
+
+def _custom_job(decision: Decision, spec: TaskSpec, runtime: Archive) -> Json:
     settings, job = decision.settings, decision.settings.vertex
     wait_s = FLEX_START_WAIT_S if job.max_wait_duration is None else job.max_wait_duration
     return {
@@ -77,8 +83,8 @@ def _custom_job(decision: Decision, commands: list[list[str]]) -> Json:
         "encryption_spec": {"kms_key_name": job.encryption_spec_key_name},
         "job_spec": {
             "worker_pool_specs": [
-                _pool(decision, pool, command)
-                for pool, command in zip(decision.pools, commands, strict=True)
+                _pool(decision, pool, _command(decision, pool, spec, runtime))
+                for pool in decision.pools
             ],
             "scheduling": {
                 "timeout": _duration(settings.timeout or 604800),
