@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
 import re
@@ -13,16 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from trainpool.compiler import local_paths
 from trainpool.compiler.rewrite import Rewrite, add_parameters, rewrite
+from trainpool.compiler.routes import carry_instead
 from trainpool.config.interpolation import Unresolved
-from trainpool.config.layers import (
-    Config,
-    Source,
-    config_files,
-    load_config,
-    merged,
-    path_from,
-    top_level,
-)
+from trainpool.config.layers import Config, Source, config_files, load_config, merged, path_from
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
 from trainpool.ir import files, first_run, loading
@@ -114,7 +106,7 @@ def run_here(
 
     loaded = load(pipeline, config)[0]
     code = stock_code(loaded)
-    arguments = _parameters(loaded, config, parameters)
+    arguments = check_parameters(loaded, _given(config, parameters))
     done = rewrite(loaded, config, "run", arguments)
     _warn(done.plan)
     asked, secrets = request_of(pipeline, config, parameters), secrets_in(config, arguments)
@@ -148,11 +140,12 @@ def prepared(
 
     checked = checked_config(config)
     loaded = load(pipeline, checked)[0]
-    arguments = _parameters(loaded, checked, parameters)
-    done = rewrite(copy.deepcopy(loaded), checked, "submit", arguments)
+    arguments = check_parameters(loaded, _given(checked, parameters))
+    done = rewrite(loaded, checked, "submit", arguments)
     client = done.target.client()
     done.refuse_leaks()
-    _warn(_with_local_paths(done, arguments, uploads=True).plan)
+    done.plan.notes.extend(local_paths.warnings(done, arguments, uploads=True))
+    _warn(done.plan)
     client.check(done.pipeline)
     if check:
         check(client, done.pipeline, arguments)
@@ -160,10 +153,8 @@ def prepared(
         uploads.upload_archives(done)
     except Refused as refusal:
         # Nobody asked for the default store, and a run with little code does not need it.
-        if top_level(checked, "store"):
-            raise
-        done = rewrite(loaded, checked, "compile", arguments)
-        if any(route.uri for route in done.routes):
+        is_named = merged(checked, "store")
+        if is_named or not carry_instead(loaded, done.routes, done.target.traits):
             raise
         _LOG.warning("%s The code is small enough to be carried in the pipeline instead.", refusal)
     uploads.upload_data(done, arguments)
@@ -213,7 +204,9 @@ def load(pipeline: Any, config: Config) -> tuple[Pipeline, Callable[[], str]]:
     source = merged(config, "distributed_training").get(("distributed_training", "source"))
     if source and isinstance(source.value, str):
         folder = path_from(source.place, source.value).resolve()
-        roots = [folder, folder / "src", *[folder.parent] * (folder / "__init__.py").exists()]
+        roots = [folder, folder / "src"]
+        if (folder / "__init__.py").exists():
+            roots.append(folder.parent)
         sys.path += [str(root) for root in roots if root.is_dir() and str(root) not in sys.path]
     with component.loaded_by_trainpool():
         loaded = loading.load(pipeline)
@@ -237,18 +230,8 @@ def _compiled(pipeline: Pipeline, config: Config, given: Mapping[str, Any] | Non
     # The plan's size would be wrong, and any name that was typed may be a misspelt count.
     for name in (name for name in wrong if name in counts or (counts and name in (given or {}))):
         raise wrong[name]
-    return _with_local_paths(done, known, uploads=False)
-
-
-def _with_local_paths(done: Rewrite, parameters: dict[str, Any], uploads: bool) -> Rewrite:
-    done.plan.notes.extend(local_paths.warnings(done, parameters, uploads))
+    done.plan.notes.extend(local_paths.warnings(done, known, uploads=False))
     return done
-
-
-def _parameters(
-    pipeline: Pipeline, config: Config, given: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    return check_parameters(pipeline, _given(config, given))
 
 
 def _given(config: Config, given: Mapping[str, Any] | None) -> dict[str, tuple[Any, str]]:

@@ -12,12 +12,12 @@ from trainpool.config.per_task import Block
 from trainpool.config.settings import needed
 from trainpool.errors import InputError, listing
 from trainpool.ir import first_run, graph, mark, workers_input
-from trainpool.ir.archives import can_take_inputs
+from trainpool.ir.archives import ANY_ARTIFACT, Carrier, can_take_inputs
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging import component
-from trainpool.packaging.archive import Archive
+from trainpool.packaging.component import Part
 from trainpool.planning import images, rewritten, selection, sizing
-from trainpool.planning.code import CodeCollector
+from trainpool.planning.code import Code, CodeCollector
 from trainpool.planning.decide import decide
 from trainpool.planning.decision import Decision
 from trainpool.results import Plan
@@ -87,8 +87,15 @@ def rewrite(
     router, collector = Router(pipeline, target), CodeCollector()
     checks: list[Callable[[], None]] = []
     for decision in decisions:
-        collector.collect(decision)
-        _apply(decision, target, router, collector.archives, checks)
+        carrier = _give_code(decision, collector.collect(decision), target, router)
+        if decision.workers:
+            name, least = decision.workers.parameter, target.traits.least_workers
+            holders = workers_input.connect(decision.task, name)
+            if least:
+                checks.append(
+                    partial(workers_input.check_first, pipeline, holders, name, least, carrier)
+                )
+        _set_container(decision, target)
         plans[decision.task] = decision.summary()
     for task, planned in plans.items():
         own = get_target(marks[task].target, config) if task in marks else target
@@ -112,7 +119,7 @@ def rewrite(
         for task in list(outside_data.tasks(pipeline, router.routes, known)):
             first_run.add(task, target.traits.run_placeholder)
             changed = True
-    size = target.workflow_size(pipeline, parameters)
+    size = target.workflow_size and target.workflow_size(pipeline, parameters)
     notes += router.notes + (size.warnings() if size else [])
     unchecked = [*target.traits.unchecked, *(size.unchecked() if size else [])] if tasks else []
     archives = router.plans(size.room_for_text if size else None)
@@ -157,33 +164,25 @@ def _choose_target(
     return wanted or "local"
 
 
-def _apply(
-    decision: Decision,
-    target: Target,
-    router: Router,
-    archives: dict[str, Archive],
-    checks: list[Callable[[], None]],
-) -> None:
+def _give_code(decision: Decision, code: Code, target: Target, router: Router) -> Carrier:
     task = decision.task
-    runtime = target.runtime() if can_take_inputs(task.spec) else target.runtime().dense
     task.pipeline.unshare(task)
-    carrier, archives[runtime.digest] = target.carrier(task, decision), runtime
-    refs = [ArchiveRef(runtime.digest, "runtime", []), *decision.refs]
-    if not can_take_inputs(task.spec):
-        refs = [_inline(task, ref, archives.get(ref.digest)) for ref in refs]
-        decision.refs = refs[1:]
-    for ref in refs:
-        router.add(task, ref, archives.get(ref.digest), carrier)
+    carrier, takes_inputs = target.carrier(task, decision), can_take_inputs(task.spec)
+    runtime = target.runtime() if takes_inputs else target.runtime().dense
+    parts = [Part(ArchiveRef(runtime.digest, "runtime", []), runtime), *code.parts]
+    if not takes_inputs:
+        parts = [_inline(task, part) for part in parts]
+    for part in parts:
+        router.add(task, part, carrier)
+    for choice in (decision, *decision.fallbacks.values()):
+        choice.command, choice.refs = code.command, [part.ref for part in parts[1:]]
+    return carrier
+
+
+def _set_container(decision: Decision, target: Target) -> None:
+    task = decision.task
     if target.traits.keeps_only_outputs and _needs_files_output(decision):
-        kind = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
-        task.define("output", "artifacts", BESIDE_OUTPUTS, {"artifactType": kind})
-    if decision.workers:
-        name, least = decision.workers.parameter, target.traits.least_workers
-        holders = workers_input.connect(task, name)
-        check = partial(workers_input.check_first, task.pipeline, holders, name, least, carrier)
-        checks += [check] * bool(least)
-    for fallback in decision.fallbacks.values():
-        fallback.command, fallback.refs = decision.command, decision.refs
+        task.define("output", "artifacts", BESIDE_OUTPUTS, {"artifactType": ANY_ARTIFACT})
     submitted = decision.fallbacks.values() if target.traits.client_falls_back else ()
     others, container = list(map(target.rewrite, submitted)), target.rewrite(decision)
     text = rewritten.make_mark(decision, target.name, others).encode()
@@ -202,7 +201,8 @@ def _needs_files_output(decision: Decision) -> bool:
     return not is_script and bool(has_source or (decision.is_job and outputs))
 
 
-def _inline(task: Task, ref: ArchiveRef, archive: Archive | None) -> ArchiveRef:
+def _inline(task: Task, part: Part) -> Part:
+    ref, archive = part
     if archive is None or archive.size > 2 * component.INLINE_BYTES:
         raise too_large_for_exit_task(task)
-    return ref._replace(text=archive.text)
+    return Part(ref._replace(text=archive.text), archive)

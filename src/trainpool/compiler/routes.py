@@ -1,5 +1,7 @@
 """Choose how each archive reaches its tasks: carried in the pipeline, or stored in a bucket."""
 
+import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -7,13 +9,15 @@ from typing import Literal
 from trainpool.config.layers import top_level
 from trainpool.errors import InputError
 from trainpool.ir import archives as ir
-from trainpool.ir.archives import Carrier, Producer, Reader
+from trainpool.ir.archives import Carrier, Producer
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging import archive as archives
 from trainpool.packaging import code_folder, component, source_size
 from trainpool.packaging.archive import Archive
+from trainpool.packaging.component import Part
+from trainpool.planning.traits import Traits
 from trainpool.results import ArchivePlan, size_text
-from trainpool.runtime.step.project import PROJECT, SOURCE, ArchiveRef
+from trainpool.runtime.step.project import PROJECT, SOURCE
 from trainpool.targets import containers
 from trainpool.targets.base import Target
 
@@ -49,37 +53,40 @@ class Route:
         facts = {"files": len(self.archive.files), "bytes": self.archive.size}
         self.producer = Producer.importing(self.role, self.digest, uri, facts)
 
-    def carry(self, reader: Reader | None) -> None:
-        assert self.archive and self.carrier
-        text = self.archive.text
-        self.producer = Producer.carrying(self.role, self.digest, text, self.carrier, reader)
-
 
 class Router:
+    """It is told what the tasks need, chooses the routes, and only then edits the pipeline."""
+
     def __init__(self, pipeline: Pipeline, target: Target) -> None:
-        self._pipeline, self._target = pipeline, target
+        self._pipeline, self._target, self._traits = pipeline, target, target.traits
+        self._has_named_store = top_level(target.config, "store") is not None
         self.notes: list[str] = []
         self._routes = {key: self._known(s) for key, s in ir.producers_in(pipeline).items()}
         self._inline: dict[str, Route] = {}
-        # The bundled components that are not selected, and have archives in their commands.
-        self._unselected: dict[Task, Carrier] = {}
         self._new: list[Route] = []
-        self._rewired = not ir.are_connected(pipeline)
+        # By a task's path, the archives for which it lacks an input.
+        self._lacking: dict[str, list[str]] = {}
+        # The bundled components that are not selected, and have archives in their commands.
+        self._unselected: dict[Task, tuple[list[Part], Carrier]] = {}
+        # The paths of those that give them up.
+        self._emptied: set[str] = set()
+        self._has_moved = False
 
     @property
     def routes(self) -> list[Route]:
         return [*self._routes.values(), *self._inline.values()]
 
-    def add(self, task: Task, ref: ArchiveRef, archive: Archive | None, carrier: Carrier) -> None:
+    def add(self, task: Task, part: Part, carrier: Carrier) -> None:
         """Have the archive reach the task, unless its command holds it."""
+        ref, archive = part
         role, key = SOURCE if ref.role == PROJECT else ref.role, ir.key_of(ref.digest)
         if ref.text:
             self._inline.setdefault(key, Route(role, ref.digest, archive)).tasks += [task.path]
             return
         if not ir.can_take_inputs(task.spec):
             raise too_large_for_exit_task(task)
-        self._rewired |= key not in ir.asked_by(task.component)
-        ir.ask_for(task, ref.digest)
+        if key not in ir.asked_by(task.component):
+            self._lacking.setdefault(task.path, []).append(key)
         if key not in self._routes:
             if archive is None:
                 raise InputError(
@@ -91,12 +98,12 @@ class Router:
 
     def add_unselected(self, task: Task) -> None:
         """A bundled component stays as it is, but for the inputs of archives that it lacks."""
-        place = f"task {task.path}"
-        for ref in component.without_archives(task.command, place)[1]:
+        parts = component.parts_of(task.command, f"task {task.path}")[1]
+        for part in parts:
             carrier = self._target.carrier(task, None)
-            self.add(task, ref, component.archive_of(ref, place), carrier)
-            if ref.text and ir.can_take_inputs(task.spec):
-                self._unselected[task] = carrier
+            self.add(task, part, carrier)
+            if part.ref.text and ir.can_take_inputs(task.spec):
+                self._unselected[task] = parts, carrier
 
     def connect(self, purpose: Purpose, parameters: Json) -> bool:
         """Edit the pipeline, and say whether that was needed."""
@@ -104,16 +111,15 @@ class Router:
         if purpose == "run":
             self._use_local_files()
         else:
-            self._choose(purpose, parameters)
-        if self._rewired:
-            self._connect()
-        return self._rewired
+            self._store_by_size(purpose)
+            self._fit_the_run(purpose, parameters)
+        return self._write(self._pipeline)
 
     def _list_tasks(self) -> None:
         for route in self._routes.values():
             route.tasks = []
-        for task in self._pipeline.tasks:
-            for key in [] if task.is_dag else ir.asked_by(task.component):
+        for task in (task for task in self._pipeline.tasks if not task.is_dag):
+            for key in {*ir.asked_by(task.component), *self._lacking.get(task.path, ())}:
                 if key not in self._routes:
                     raise InputError(
                         f"task {task.path}: nothing in {self._pipeline.origin} supplies its "
@@ -121,11 +127,19 @@ class Router:
                     )
                 self._routes[key].tasks.append(task.path)
 
-    def _connect(self) -> None:
-        for route in self._routes.values():
-            if not route.uri:
-                route.carry(self._target.traits.reader and self._target.traits.reader())
-        ir.connect(self._pipeline, {k: r.producer for k, r in self._routes.items() if r.producer})
+    def _write(self, pipeline: Pipeline) -> bool:
+        """Into the pipeline, or into a copy that is to be measured."""
+        if not (self._new or self._lacking or self._has_moved) and ir.are_connected(pipeline):
+            return False
+        for task in pipeline.tasks:
+            if task.path in self._emptied:
+                pipeline.unshare(task)
+                command = component.without_texts(task.container["command"])
+                task.set_container({**task.container, "command": command})
+            for key in self._lacking.get(task.path, ()):
+                ir.ask_for(task, key)
+        _connect(pipeline, self._routes.values(), self._traits)
+        return True
 
     def _known(self, producer: Producer) -> Route:
         pipeline = self._pipeline
@@ -151,69 +165,72 @@ class Router:
                 raise InputError(missing(route, self._pipeline))
             if route.uri or not route.producer or route.producer.holder:
                 route.store_at(str(route.archive.path))
-                self._rewired = True
+                self._has_moved = True
+
+    def _store_by_size(self, purpose: Purpose) -> None:
+        if purpose == "submit":
+            self._store_all()
+        traits = self._traits
+        for route in self._carried():
+            size = _text_size(route)
+            # Where archives are held, our own code is no reason to need an upload.
+            if size <= traits.carried_safely or (route.is_ours and traits.reader):
+                continue
+            is_stored = self._store(route, purpose, size > traits.carried_at_most)
+            if not is_stored and traits.carrying_risk:
+                self.notes.append(
+                    f"the {route.role} of {route.tasks[0]} is carried as {size:,} bytes of text, "
+                    f"and {traits.carrying_risk}. Set `store` to avoid that."
+                )
 
     def _store_all(self) -> None:
         """What a compiled file carries stays there, unless the config names a store."""
-        named = top_level(self._target.config, "store")
-        wanted = [route for route in self._routes.values() if not route.uri] if named else self._new
+        routes = self._routes.values() if self._has_named_store else self._new
+        wanted = [route for route in routes if not route.uri]
         if wanted and (store := self._target.store(self._pipeline)):
             for route in wanted:
                 route.store_at(f"{store}/{route.digest}{archives.SUFFIX}")
-            self._rewired, self._new = True, []
+            self._has_moved = True
 
-    def _choose(self, purpose: Purpose, parameters: Json) -> None:
-        target = self._target
-        if purpose == "submit":
-            self._store_all()
-        for route in sorted(self._new, key=_text_size, reverse=True):
-            size = 0 if route.uri else _text_size(route)
-            # Where archives are held, our own code is no reason to need an upload.
-            if size <= target.traits.carried_safely or (route.is_ours and target.traits.reader):
-                continue
-            is_stored = self._store(route, purpose, size > target.traits.carried_at_most)
-            if not is_stored and target.traits.carrying_risk:
-                self.notes.append(
-                    f"the {route.role} of {route.tasks[0]} is carried as {size:,} bytes of text, "
-                    f"and {target.traits.carrying_risk}. Set `store` to avoid that."
-                )
-        while self._new or self._unselected:
-            if self._rewired:
-                self._connect()
-            found = target.workflow_size(self._pipeline, parameters)
-            if not found or found.is_safe:
+    def _fit_the_run(self, purpose: Purpose, parameters: Json) -> None:
+        """Where the platform limits a run as a whole."""
+        estimate = self._target.workflow_size
+        while estimate and (self._carried() or self._unselected):
+            trial = Pipeline(*copy.deepcopy((self._pipeline.spec, self._pipeline.platform)))
+            self._write(trial)
+            found, carried = estimate(trial, parameters), self._carried()
+            if found.is_safe:
                 return
             if self._unselected:
                 self._empty_commands()
-                return self._choose(purpose, parameters)
-            carried = sorted((route for route in self._new if not route.uri), key=_text_size)
+                self._store_by_size(purpose)
+                continue
             # A run that is too large even without them is none of their doing.
-            if not (carried and found.is_mostly(sum(map(_text_size, carried)))):
+            if not found.is_mostly(sum(map(_text_size, carried))):
                 return
-            if not self._store(carried[-1], purpose, found.is_hopeless, found.describe()):
+            if not self._store(carried[0], purpose, found.is_hopeless, found.describe()):
                 return
+
+    def _carried(self) -> list[Route]:
+        """The new archives that are not stored, largest first."""
+        return sorted((r for r in self._new if not r.uri), key=_text_size, reverse=True)
 
     def _empty_commands(self) -> None:
         """The Workflow has a command again for each execution, and a held archive once."""
-        for task, carrier in self._unselected.items():
-            self._pipeline.unshare(task)
-            place = f"task {task.path}"
-            for ref in component.without_archives(task.command, place)[1]:
-                self.add(task, ref._replace(text=""), component.archive_of(ref, place), carrier)
-            command = component.without_texts(task.container["command"])
-            task.set_container({**task.container, "command": command})
-        moved = {task.path for task in self._unselected}
+        for task, (parts, carrier) in self._unselected.items():
+            self._emptied.add(task.path)
+            for part in parts:
+                self.add(task, part.as_input(), carrier)
         for route in self._inline.values():
-            route.tasks = [path for path in route.tasks if path not in moved]
+            route.tasks = [path for path in route.tasks if path not in self._emptied]
         self._inline = {key: route for key, route in self._inline.items() if route.tasks}
         self._unselected = {}
         self._list_tasks()
 
     def _store(self, route: Route, purpose: Purpose, needed: bool, why: str = "") -> bool:
         assert route.archive
-        target = self._target
         try:
-            store = None if purpose == "distribute" else target.store(self._pipeline)
+            store = None if purpose == "distribute" else self._target.store(self._pipeline)
         except InputError:
             # Such as an unset variable, which is no error while the archive can be carried.
             if needed:
@@ -222,8 +239,8 @@ class Router:
         if store is not None:
             route.store_at(f"{store}/{route.archive.name}" if store else route.archive.name)
         elif needed:
-            most = size_text(target.traits.carried_at_most * 4 // 5)
-            remedy = target.traits.store_remedy
+            most = size_text(self._traits.carried_at_most * 4 // 5)
+            remedy = self._traits.store_remedy
             if purpose == "distribute":
                 remedy = "KFP's own compiler cannot store it: use `trainpool compile` or `submit`."
             raise InputError(
@@ -246,16 +263,12 @@ class Router:
         how: Literal["carried", "stored", "inline"] = "inline"
         room: int | None = component.INLINE_BYTES - size
         if route.uri:
-            how, room = (
-                "stored",
-                source_size.BYTES - sum(archive.files.values()) if archive else None,
-            )
+            how = "stored"
+            room = source_size.BYTES - sum(archive.files.values()) if archive else None
         elif producer:
-            target = self._target
-            is_bound = target.traits.carrying_risk or (
-                top_level(target.config, "store") and not route.is_ours
-            )
-            most = target.traits.carried_safely if is_bound else target.traits.carried_at_most
+            traits = self._traits
+            is_bound = traits.carrying_risk or (self._has_named_store and not route.is_ours)
+            most = traits.carried_safely if is_bound else traits.carried_at_most
             rooms = [most - _text_size(route), workflow_room]
             how, room = "carried", min(room for room in rooms if room is not None) * 4 // 5
         return ArchivePlan(
@@ -270,6 +283,31 @@ class Router:
             files=list(archive.files) if archive else [],
             left_out=dict(archive.left_out) if archive else {},
         )
+
+
+def carry_instead(pipeline: Pipeline, routes: list[Route], traits: Traits) -> bool:
+    """Take the archives back from the store, if all are small and were put there just now."""
+    stored = [route for route in routes if route.uri]
+    if not all(route.carrier and _text_size(route) <= traits.carried_safely for route in stored):
+        return False
+    for route in stored:
+        route.producer = None
+    _connect(pipeline, (route for route in routes if route.carrier), traits)
+    return True
+
+
+def _connect(pipeline: Pipeline, routes: Iterable[Route], traits: Traits) -> None:
+    reader, producers = traits.reader() if traits.reader else None, {}
+    for route in routes:
+        if not route.uri:
+            assert route.archive and route.carrier
+            text = route.archive.text
+            route.producer = Producer.carrying(
+                route.role, route.digest, text, route.carrier, reader
+            )
+        assert route.producer
+        producers[route.producer.key] = route.producer
+    ir.connect(pipeline, producers)
 
 
 def missing(route: Route, pipeline: Pipeline) -> str:

@@ -18,7 +18,7 @@ _HOLDERS, _HOLDER = HIDDEN + "archives", HIDDEN + "holder-"
 NEVER = {"condition": "false"}
 _OUTPUT = "artifact"
 _PATH = f"{{{{$.outputs.artifacts['{_OUTPUT}'].path}}}}"
-_TYPE = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
+ANY_ARTIFACT = {"schemaTitle": "system.Artifact", "schemaVersion": "0.0.1"}
 # kfp.local refuses a command that lacks the name in the comment, and sees only the outputs that
 # a step reports.
 _WRITE = f"""\
@@ -79,7 +79,11 @@ class Producer:
 
     @classmethod
     def importing(cls, role: str, digest: str, uri: str, metadata: Json) -> Producer:
-        importer = {"artifactUri": {"constant": uri}, "typeSchema": _TYPE, "metadata": metadata}
+        importer = {
+            "artifactUri": {"constant": uri},
+            "typeSchema": ANY_ARTIFACT,
+            "metadata": metadata,
+        }
         return cls(role, key_of(digest), {"importer": importer})
 
     @property
@@ -119,8 +123,8 @@ def _supplies(name: str) -> bool:
     return bool(_PRODUCER.fullmatch(name)) or name == _HOLDERS or name.startswith(_HOLDER)
 
 
-def ask_for(task: Task, digest: str) -> None:
-    task.define("input", "artifacts", HIDDEN + key_of(digest), {"artifactType": _TYPE})
+def ask_for(task: Task, key: str) -> None:
+    task.define("input", "artifacts", HIDDEN + key, {"artifactType": ANY_ARTIFACT})
 
 
 def asked_by(component: Json) -> list[str]:
@@ -212,7 +216,7 @@ def _connect_dag(dag: Json, components: Json, producers: Mapping[str, Producer] 
             source: Json = {"componentInputArtifact": HIDDEN + key}
             if producers is None:
                 inputs = dag.setdefault("inputDefinitions", {}).setdefault("artifacts", {})
-                inputs[HIDDEN + key] = {"artifactType": _TYPE}
+                inputs[HIDDEN + key] = {"artifactType": ANY_ARTIFACT}
             else:
                 name = producers[key].name
                 tasks[name] = _producer_spec(producers[key])
@@ -241,7 +245,7 @@ def _define(task: Task, producer: Producer) -> None:
     label = f"exec-{task.name}"
     task.pipeline.spec["components"][task.component_name] = {"executorLabel": label}
     task.pipeline.executors[label] = producer.executor
-    task.define("output", "artifacts", _OUTPUT, {"artifactType": _TYPE})
+    task.define("output", "artifacts", _OUTPUT, {"artifactType": ANY_ARTIFACT})
     task.set_kubernetes(producer.kubernetes)
     if producer.uri:
         task.define("input", "parameters", "uri", {"parameterType": "STRING"})

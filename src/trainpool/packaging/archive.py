@@ -13,7 +13,7 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -132,13 +132,11 @@ def pack_component(files: Mapping[str, bytes]) -> Archive:
     return pack(files, dense=own_bytes > _DENSE_FROM)
 
 
-def pack_files(
-    files: Iterable[tuple[str, str]], uncounted: Collection[str] = (), about: object = None
-) -> Archive:
+def pack_files(files: Iterable[tuple[str, str]], about: object = None) -> Archive:
     """Pack pairs of a name and a path, in constant memory.
 
-    Its fingerprint covers the names and contents, less `uncounted`. Unlike the digest, that
-    does not depend on this format, on the version of zlib, or on `about`, which is for the runtime.
+    Its fingerprint covers the names and contents. Unlike the digest, that does not depend on this
+    format, on the version of zlib, or on `about`, which is for the runtime.
     """
     handle, target = tempfile.mkstemp(SUFFIX, dir=_scratch())
     fingerprint, sizes = hashlib.sha256(), {}
@@ -149,15 +147,14 @@ def pack_files(
             io.BufferedWriter(packed, _BLOCK) as tar,
         ):
             for name, path in sorted(files):
-                counted = hashlib.sha256() if name in uncounted else fingerprint
                 with open(path, "rb", 0) as file:
                     state = os.fstat(file.fileno())
                     sizes[name] = left = state.st_size
                     tar.write(_header(name, left, bool(state.st_mode & 0o100)))
-                    counted.update(b"%s\0%d\0" % (os.fsencode(name), left))
+                    fingerprint.update(b"%s\0%d\0" % (os.fsencode(name), left))
                     while left and (block := file.read(min(left, _BLOCK))):
                         tar.write(block)
-                        counted.update(block)
+                        fingerprint.update(block)
                         left -= len(block)
                 if left:
                     raise InputError(f"{path}: it shrank while it was packed. Try again.")

@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from trainpool.errors import InputError
 from trainpool.packaging import archive as archives
@@ -23,10 +24,20 @@ INLINE_BYTES = 72 << 10
 _ENTRY = "component"
 # For KFP's pip and for ours. $0 is a full path only under kfp.local, on the user's own machine.
 _ALLOW_PIP = f'case "$0" in /*) ;; *) export {PIP_OVERRIDE}="${{{PIP_OVERRIDE}-1}}" ;; esac'
-# What this process has packed for components. The command of one has no room for a large
-# archive, nor for the list of what was left out.
-PACKED: dict[str, Archive] = {}
+# The components' archives, by digest. A KFP pipeline keeps only their commands, which have no
+# room for a large archive, nor for the list of what was left out.
+_KNOWN: dict[str, Archive] = {}
 _IS_OURS = ContextVar("loaded_by_trainpool", default=False)
+
+
+class Part(NamedTuple):
+    """One archive of a task's code. A large one is unknown unless this process made it."""
+
+    ref: ArchiveRef
+    archive: Archive | None
+
+    def as_input(self) -> "Part":
+        return Part(self.ref._replace(text=""), self.archive)
 
 
 @contextlib.contextmanager
@@ -43,7 +54,7 @@ def with_archives(command: Sequence[str], packed: Sequence[Packed]) -> list[str]
     """KFP's command, with the archives unpacked around what follows its install script."""
     refs, room = [], INLINE_BYTES
     for each in packed:
-        PACKED[each.archive.digest] = each.archive
+        _KNOWN[each.archive.digest] = each.archive
         fits = each.archive.size <= room
         if not fits and not _IS_OURS.get():
             logging.getLogger("trainpool").warning(
@@ -52,7 +63,8 @@ def with_archives(command: Sequence[str], packed: Sequence[Packed]) -> list[str]
                 each.archive.origin or f"the {each.ref.role} of a component",
                 size_text(each.archive.size),
             )
-        room -= each.archive.size * fits
+        if fits:
+            room -= each.archive.size
         refs.append(each.ref._replace(text=each.archive.text if fits else ""))
     prelude, rest = split_prelude(command)
     boot = boot_command("python3", _ENTRY, runtime_archive(_ENTRY), inline=True)
@@ -84,7 +96,10 @@ def _refs(text: str) -> list[ArchiveRef]:
     return [ArchiveRef(*each) for each in unpack(text)]
 
 
-def archive_of(ref: ArchiveRef, place: str) -> Archive | None:
-    if ref.digest in PACKED or not ref.text:
-        return PACKED.get(ref.digest)
-    return archives.from_text(ref.text, ref.digest, place)
+def parts_of(command: Sequence[str], place: str) -> tuple[list[str], list[Part]]:
+    """As `without_archives`, with the archives themselves."""
+    own, refs = without_archives(command, place)
+    for ref in refs:
+        if ref.text and ref.digest not in _KNOWN:
+            _KNOWN[ref.digest] = archives.from_text(ref.text, ref.digest, place)
+    return own, [Part(ref, _KNOWN.get(ref.digest)) for ref in refs]

@@ -10,7 +10,7 @@ from trainpool.errors import TrainpoolError
 from trainpool.packaging import absent, sources
 from trainpool.packaging.archive import Archive, pack_files
 from trainpool.packaging.sources import Listing
-from trainpool.runtime.step.project import PROJECT, ArchiveRef
+from trainpool.runtime.step.project import ArchiveRef
 
 _IMPORTS_SRC = re.compile(rb"(?m)^\s*(from|import) src\b")
 _CONFIG = re.compile(rb"distributed_training|target: *(vertex|kubeflow|ssh)")
@@ -35,17 +35,14 @@ def list_source(folder: Path, exclude: Sequence[str], include: Sequence[str]) ->
 
 def pack_source(folder: Path, listing: Listing, role: str, include: Sequence[str] = ()) -> Packed:
     """A change to trainpool's config is no change to the code, and must not orphan checkpoints."""
-    named, left_out = sources.matching(include), listing.left_out
+    named = sources.matching(include)
     configs = [
         n for n in _yaml_files(listing) if not named.match_file(n) and _is_config(folder / n)
     ]
-    names = list(listing.files)
-    # A component's own source has always had them, and its script may read them.
-    if role == PROJECT:
-        left_out |= dict.fromkeys(configs, absent.CONFIG)
-        names = [name for name in names if name not in configs]
+    left_out = listing.left_out | dict.fromkeys(configs, absent.CONFIG)
+    names = [name for name in listing.files if name not in configs]
     about = absent.describe(folder, left_out, listing.exclude)
-    archive = pack_files(((n, f"{folder}/{n}") for n in names), configs, about)
+    archive = pack_files(((name, f"{folder}/{name}") for name in names), about)
     archive.origin, archive.left_out = folder.resolve(), dict(sorted(left_out.items()))
     place, import_path = role, [role]
     if "__init__.py" in names and archive.origin.name.isidentifier():

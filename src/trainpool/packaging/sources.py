@@ -32,6 +32,14 @@ _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v\d+\r?\n
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 
+class BadInclude(InputError):
+    """A pattern of `include` adds nothing."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"include: {problem}")
+        self.problem = problem
+
+
 @dataclass
 class Listing:
     # The size of each file, by its name in the folder.
@@ -136,8 +144,8 @@ def _check_found(folder: Path, pattern: str, listing: Listing) -> None:
         why = why_left_out(name, left_out)
     if why and why != IGNORED:
         remedy = "Secrets go in secret_env." if name in listing.withheld else "Remove it there."
-        raise InputError(f"include: {pattern} cannot be copied: {why}. {remedy}")
-    raise InputError(f"include: {pattern} matches no file in {folder}. Give its path from there.")
+        raise BadInclude(f"{pattern} cannot be copied: {why}. {remedy}")
+    raise BadInclude(f"{pattern} matches no file in {folder}. Give its path from there.")
 
 
 @dataclass(frozen=True)

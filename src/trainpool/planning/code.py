@@ -1,15 +1,17 @@
 """Gather a selected task's code: its component's, and what the config adds."""
 
+import functools
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from trainpool.config.layers import path_from
 from trainpool.errors import InputError
-from trainpool.packaging import archive as archives
 from trainpool.packaging import component, project
-from trainpool.packaging.archive import Archive
+from trainpool.packaging.archive import Archive, pack_component
+from trainpool.packaging.component import Part
 from trainpool.packaging.project import Packed
+from trainpool.packaging.sources import BadInclude
 from trainpool.planning.decision import Decision
 from trainpool.runtime.specs.task import pack
 from trainpool.runtime.step.project import COMPONENT, PROJECT, SETTINGS, SOURCE, ArchiveRef
@@ -19,83 +21,89 @@ _SHORT_COMMAND = 1000
 _LONGEST_ARGUMENT = 128 << 10
 
 
-@dataclass
+class Code(NamedTuple):
+    # Empty where the component's archive has it.
+    command: list[str]
+    parts: list[Part]
+
+
 class CodeCollector:
-    """One for a pipeline, so that each folder is packed once."""
+    """One for a pipeline, so that each folder and each component is packed once."""
 
-    # By digest. A large archive of a component is unknown unless this process made it.
-    archives: dict[str, Archive] = field(default_factory=dict)
-    _sources: dict[object, tuple[Packed, str]] = field(default_factory=dict)
-    _components: dict[object, Archive] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._source = functools.cache(_pack_source)
+        self._component = functools.cache(_pack_component)
 
-    def collect(self, decision: Decision) -> None:
+    def collect(self, decision: Decision) -> Code:
         task = decision.task
-        command, own = component.without_archives(task.command, f"task {task.path}")
+        command, own = component.parts_of(task.command, f"task {task.path}")
         if (longest := max(len(part.encode()) for part in command)) >= _LONGEST_ARGUMENT:
             raise InputError(
                 f"task {task.path}: its command has an argument of {longest:,} bytes, which Linux "
                 "cannot pass to a rank. Move the code to a module, and set `source`."
             )
-        files: dict[str, bytes] = {}
-        for ref in own:
-            archive = component.archive_of(ref, f"task {task.path}")
-            if archive and ref.role == COMPONENT:
-                files = archive.read()
-            else:
-                self._add(decision, ref._replace(text=""), archive)
-        source = self._add_source(decision)
-        if decision.settings.requirements:
-            from trainpool.packaging.requirements import requirement_files
+        bundled = next((part.archive for part in own if part.ref.role == COMPONENT), None)
+        parts = [part.as_input() for part in own if not bundled or part.archive is not bundled]
+        source = self._source_of(decision, parts)
+        if source and all(part.ref.fingerprint != source.ref.fingerprint for part in parts):
+            parts.append(Part(source.ref, source.archive))
+            # What was found for the component must not hide the same module in its project.
+            parts.sort(key=lambda part: part.ref.role not in (SOURCE, PROJECT))
+        requirements = _requirements(decision, source.archive if source else None)
+        if not (bundled or requirements) and len(pack(command)) <= _SHORT_COMMAND:
+            return Code(command, parts)
+        return Code([], [self._component(bundled, tuple(command), *requirements.items()), *parts])
 
-            path = _path(decision, "requirements")
-            if not path.is_file():
-                raise decision.error("requirements", f"there is no file {path}. Check the path.")
-            files |= requirement_files(path, PROJECT, source)
-        if not files and len(pack(command)) <= _SHORT_COMMAND:
-            decision.command = command
-            return
-        settings = {**json.loads(files.get(SETTINGS, "{}")), "command": command}
-        files[SETTINGS] = json.dumps(settings, sort_keys=True).encode()
-        key = tuple(files.items())
-        archive = self._components.get(key) or archives.pack_component(files)
-        self._components[key] = archive
-        decision.refs.insert(0, ArchiveRef(archive.digest, COMPONENT, [COMPONENT]))
-        self.archives[archive.digest] = archive
-
-    def _add(self, decision: Decision, ref: ArchiveRef, archive: Archive | None) -> None:
-        decision.refs.append(ref)
-        self.archives |= {ref.digest: archive} if archive else {}
-
-    def _add_source(self, decision: Decision) -> Archive | None:
-        settings, refs = decision.settings, decision.refs
+    def _source_of(self, decision: Decision, own: list[Part]) -> Packed | None:
+        settings = decision.settings
         if not settings.source:
             for key in decision.keys_below("exclude", "include"):
-                if any(ref.role == SOURCE for ref in refs):
+                if any(part.ref.role == SOURCE for part in own):
                     problem = "it acts on the config's `source`, and not on the component's"
                     raise decision.error(key, f"{problem}. Pass {key}=[...] to the component.")
                 decision.warnings.append(f"{decision.place(key)} has no use without `source`")
             return None
-        folder = _path(decision, "source")
-        wanted = folder, settings.exclude, settings.include
-        if wanted not in self._sources:
-            try:
-                listing = project.list_source(*wanted)
-            except InputError as error:
-                key, _, problem = str(error).partition(": ")
-                if key == "include":
-                    raise decision.error(key, problem) from None
-                raise decision.error("source", str(error)) from None
-            if not listing.files:
-                raise decision.error("source", f"nothing in {folder} would be copied. Check it.")
-            packed = project.pack_source(folder, listing, PROJECT, settings.include)
-            self._sources[wanted] = packed, listing.note
-        packed, note = self._sources[wanted]
-        decision.warnings += [f"source: {note}"] * bool(note)
-        if all(ref.fingerprint != packed.ref.fingerprint for ref in refs):
-            self._add(decision, packed.ref, packed.archive)
-            # What was found for the component must not hide the same module in its project.
-            refs.sort(key=lambda ref: ref.role not in (SOURCE, PROJECT))
-        return packed.archive
+        try:
+            folder = _path(decision, "source")
+            packed, note = self._source(folder, settings.exclude, settings.include)
+        except BadInclude as error:
+            raise decision.error("include", error.problem) from None
+        except InputError as error:
+            raise decision.error("source", str(error)) from None
+        if note:
+            decision.warnings.append(f"source: {note}")
+        return packed
+
+
+def _pack_source(
+    folder: Path, exclude: tuple[str, ...], include: tuple[str, ...]
+) -> tuple[Packed, str]:
+    listing = project.list_source(folder, exclude, include)
+    if not listing.files:
+        raise InputError(f"nothing in {folder} would be copied. Check it.")
+    return project.pack_source(folder, listing, PROJECT, include), listing.note
+
+
+def _pack_component(
+    bundled: Archive | None, command: tuple[str, ...], *more: tuple[str, bytes]
+) -> Part:
+    """With the command, which a platform would otherwise repeat for each pool and execution."""
+    files = {**(bundled.read() if bundled else {}), **dict(more)}
+    settings = {**json.loads(files.get(SETTINGS, "{}")), "command": command}
+    files[SETTINGS] = json.dumps(settings, sort_keys=True).encode()
+    archive = pack_component(files)
+    return Part(ArchiveRef(archive.digest, COMPONENT, [COMPONENT]), archive)
+
+
+def _requirements(decision: Decision, source: Archive | None) -> dict[str, bytes]:
+    if not decision.settings.requirements:
+        return {}
+    from trainpool.packaging.requirements import requirement_files
+
+    path = _path(decision, "requirements")
+    if not path.is_file():
+        raise decision.error("requirements", f"there is no file {path}. Check the path.")
+    return requirement_files(path, PROJECT, source)
 
 
 def _path(decision: Decision, key: str) -> Path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -33,6 +33,8 @@ class Target(abc.ABC):
     # Whether `trainpool run` starts its tasks on this machine. For a cloud, that is a rehearsal.
     executes_here = True
     traits = Traits()
+    # Estimates what a run takes of a limit on the run as a whole, where there is one.
+    workflow_size: Callable[[Pipeline, Json], WorkflowSize] | None = None
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -64,10 +66,6 @@ class Target(abc.ABC):
     def check_pipeline(self, pipeline: Pipeline) -> list[str]:
         """Notes about the pipeline as a whole."""
         return []
-
-    def workflow_size(self, pipeline: Pipeline, parameters: Json) -> WorkflowSize | None:
-        """What a run takes of a limit on the run as a whole, where there is one."""
-        return None
 
     def preflight(self, packages: Mapping[Task, list[str]], replicas: int) -> None:
         """Before a run's first task, refuse what other machines could not finish.

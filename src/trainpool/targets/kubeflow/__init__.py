@@ -42,6 +42,7 @@ class Kubeflow(Target):
         f"reads.\n{KUBEFLOWS_OWN}",
         reader=steps.reader,
     )
+    workflow_size = staticmethod(workflow.estimate)
 
     def check(self, decision: Decision) -> Decision:
         decision = decision.copy()
@@ -67,9 +68,6 @@ class Kubeflow(Target):
 
     def mounts(self, pipeline: Pipeline) -> list[str]:
         return [path for task in pipeline.tasks for path in pod.shared_paths(task)]
-
-    def workflow_size(self, pipeline: Pipeline, parameters: Json) -> workflow.WorkflowSize:
-        return workflow.estimate(pipeline, parameters)
 
     def check_pipeline(self, pipeline: Pipeline) -> list[str]:
         for task in (task for task in pipeline.tasks if "artifactIterator" in task.spec):
