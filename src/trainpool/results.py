@@ -109,7 +109,7 @@ def hardware(pools: Sequence[Pool]) -> str:
 
 def _hardware(pool: Pool) -> str:
     gpus = pool.accelerator_count and f"{pool.accelerator_count} {pool.accelerator_type or 'GPU'}"
-    own = [pool.cpu and f"{pool.cpu:g} CPUs", pool.memory] * (not pool.machine_type)
+    own = [] if pool.machine_type else [pool.cpu and f"{pool.cpu:g} CPUs", pool.memory]
     return ", ".join(str(part) for part in [pool.machine_type, *own, gpus] if part) or "any"
 
 

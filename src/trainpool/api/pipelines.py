@@ -68,7 +68,7 @@ def compile(
     loaded, stock_text = load(pipeline, checked)
     has_new_defaults = False
     for name, value in converted(loaded, _given(checked, parameters)).items():
-        defined = loaded.spec["root"]["inputDefinitions"]["parameters"][name]
+        defined = loaded.inputs[name]
         if defined.get("defaultValue") != value:
             defined |= {"defaultValue": value, "isOptional": True}
             has_new_defaults = True

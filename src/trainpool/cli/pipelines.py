@@ -97,8 +97,8 @@ def compile_(options: Options, pipeline: str, output: str) -> None:
         from trainpool.packaging.code_folder import beside
 
         send = f" Unless trainpool submits it, first run: {options.command('upload', output)}"
-        folder = beside(Path(output))
-        click.echo(f"Keep {folder}/ beside it.{send * any('://' in u for u in stored)}", err=True)
+        keep = f"Keep {beside(Path(output))}/ beside it."
+        click.echo(keep + send if any("://" in uri for uri in stored) else keep, err=True)
 
 
 @declare("upload", "pipeline", "pipeline.yaml")

@@ -28,8 +28,8 @@ def distribute(component: Any, config: Config) -> tuple[Any, Rewrite | None]:
     single = not is_pipeline or getattr(component, "_single", False)
     selected = [task for task in pipeline.tasks if can_be_selected(task)] if single else None
     done = rewrite(pipeline, config, purpose="distribute", selected=selected)
-    defined = pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-    counts = [name for name in defined if any(t.workers_parameter == name for t in done.plan.tasks)]
+    counting = {task.workers_parameter for task in done.plan.tasks}
+    counts = [name for name in pipeline.inputs if name in counting]
     return (Distributed(component, pipeline, single, counts) if done.changed else component), done
 
 
@@ -42,9 +42,8 @@ class Distributed(BaseComponent):
         """`counts` are the inputs that count workers, which the original may lack."""
         spec = copy.copy(original.component_spec)
         graph = ParseDict(rewritten.spec, pipeline_spec_pb2.PipelineSpec())
-        inputs = rewritten.spec["root"].get("inputDefinitions", {}).get("parameters", {})
         for name in counts:
-            own = structures.InputSpec.from_ir_component_inputs_dict(inputs[name])
+            own = structures.InputSpec.from_ir_component_inputs_dict(rewritten.inputs[name])
             spec.inputs = {**(spec.inputs or {}), name: own}
         spec.implementation = structures.Implementation(graph=graph)
         spec.platform_spec = ParseDict(rewritten.platform or {}, pipeline_spec_pb2.PlatformSpec())

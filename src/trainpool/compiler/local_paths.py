@@ -8,7 +8,7 @@ from typing import Any
 
 from trainpool.compiler.rewrite import Rewrite
 from trainpool.ir import values
-from trainpool.ir.archives import is_producer
+from trainpool.ir.archives import importers
 from trainpool.ir.pipeline import Json, Task
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.system.transfer import is_under
@@ -24,7 +24,7 @@ def warnings(done: Rewrite, parameters: Json, uploads: bool) -> list[str]:
     if not done.target.is_cloud:
         return []
     found, mounts = [], done.target.mounts(done.pipeline)
-    for task in _importers(done):
+    for task in importers(done.pipeline):
         for value in values.values_of(task, "uri", parameters):
             path = _as_path(value, mounts)
             if path and not os.path.exists(path):
@@ -47,17 +47,11 @@ def replace_paths(done: Rewrite, parameters: Json, upload: Callable[[Path], str]
         path = _as_path(value, mounts)
         return upload(Path(os.path.abspath(path))) if path and os.path.exists(path) else value
 
-    for task in _importers(done):
+    for task in importers(done.pipeline):
         values.edit(task, "uri", parameters, uploaded)
         named = task.importer["artifactUri"]
         if "constant" in named:
             named["constant"] = uploaded(named["constant"])
-
-
-def _importers(done: Rewrite) -> Iterator[Task]:
-    for task in done.pipeline.tasks:
-        if task.importer and not is_producer(task):
-            yield task
 
 
 def _as_path(value: Any, mounts: list[str]) -> str | None:

@@ -72,8 +72,8 @@ def _words(line: str) -> list[str]:
         raise InputError(f"the shorthands are {listing(_SHORTHANDS)}. Or give {_EXAMPLE}.")
     words = _SHORTHANDS.get(text, text).split()
     if len(words) != len(_FIELDS):
-        extra = " There is none for seconds or the year." * (len(words) > len(_FIELDS))
-        count = f"{len(words)} field{'s' * (len(words) != 1)}"
+        extra = " There is none for seconds or the year." if len(words) > len(_FIELDS) else ""
+        count = "1 field" if len(words) == 1 else f"{len(words)} fields"
         raise InputError(f"it has {count}, not five. Give {_EXAMPLE}.{extra}")
     return words
 

@@ -33,7 +33,7 @@ def shown(value: Any) -> str:
     if isinstance(value, dict | list | tuple):
         return "a mapping" if isinstance(value, dict) else "a list"
     written = str(value).lower() if isinstance(value, bool) else str(value)
-    return written[:200] + "..." * bool(written[200:]) or "an empty value"
+    return f"{written[:200]}..." if written[200:] else written or "an empty value"
 
 
 def text(value: Any) -> str:

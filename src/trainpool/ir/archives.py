@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.ir.pipeline import Json, Pipeline, Task, step_spec
 from trainpool.runtime.specs.task import FROM_TEXT, HIDDEN
 
 # Format 2 has archives that several steps write, a part each.
@@ -114,6 +114,11 @@ def is_producer(task: Task) -> bool:
     return bool(_PRODUCER.fullmatch(task.name))
 
 
+def importers(pipeline: Pipeline) -> list[Task]:
+    """The user's own."""
+    return [task for task in pipeline.tasks if task.importer and not is_producer(task)]
+
+
 def is_added(task: Task) -> bool:
     """A step of trainpool's own, which is none of the user's concern unless it fails."""
     return _supplies(task.name) or task.name.startswith(CHECK_STEP)
@@ -145,8 +150,8 @@ def producers_in(pipeline: Pipeline) -> dict[str, Producer]:
     named = filter(None, map(_PRODUCER.fullmatch, tasks))
     for name in sorted(named, key=lambda name: float(name[3] or "inf")):
         task, holder = tasks[name[0]], tasks.get(_HOLDER + name[2])
-        executor = pipeline.executors[task.component["executorLabel"]]
-        producer = found.setdefault(name[2], Producer(name[1], name[2], executor, task.kubernetes))
+        first = Producer(name[1], name[2], task.executor, task.kubernetes)
+        producer = found.setdefault(name[2], first)
         if holder:
             producer.holder = {"container": holder.container}
             producer.text = holder.command[-1].partition(":")[2]
@@ -176,7 +181,7 @@ def connect(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
     pipeline.forget_tasks()
     for name, spec in (pair for home in homes for pair in home["dag"]["tasks"].items()):
         if found := _PRODUCER.fullmatch(name):
-            _define(Task(pipeline, name, spec, None), producers[found[2]])
+            _define(pipeline, spec, producers[found[2]])
     _hold(pipeline, {_HOLDER + key: each.holder for key, each in producers.items() if each.holder})
 
 
@@ -184,15 +189,10 @@ def _hold(pipeline: Pipeline, holders: Mapping[str, Json]) -> None:
     """It is the group that is skipped, since a step's own driver would copy its container."""
     if not holders:
         return
-    components = pipeline.spec["components"]
-    for name, executor in holders.items():
-        components[f"comp-{name}"] = {"executorLabel": f"exec-{name}"}
-        pipeline.executors[f"exec-{name}"] = executor
-    components[f"comp-{_HOLDERS}"] = {"dag": {"tasks": {name: _spec(name) for name in holders}}}
-    pipeline.spec["root"]["dag"]["tasks"][_HOLDERS] = {
-        **_spec(_HOLDERS),
-        "triggerPolicy": {**NEVER},
-    }
+    tasks = {name: pipeline.add_step(name, executor).spec for name, executor in holders.items()}
+    pipeline.spec["components"][f"comp-{_HOLDERS}"] = {"dag": {"tasks": tasks}}
+    group = {**step_spec(_HOLDERS), "triggerPolicy": {**NEVER}}
+    pipeline.spec["root"]["dag"]["tasks"][_HOLDERS] = group
 
 
 def _dags(dag: Json, components: Json, seen: set[str]) -> Iterator[Json]:
@@ -219,33 +219,20 @@ def _connect_dag(dag: Json, components: Json, producers: Mapping[str, Producer] 
                 inputs[HIDDEN + key] = {"artifactType": ANY_ARTIFACT}
             else:
                 name = producers[key].name
-                tasks[name] = _producer_spec(producers[key])
-                source = {
-                    "taskOutputArtifact": {"producerTask": name, "outputArtifactKey": _OUTPUT}
-                }
+                tasks[name] = step_spec(name)
+                made = {"producerTask": name, "outputArtifactKey": _OUTPUT}
+                source = {"taskOutputArtifact": made}
                 after.append(name)
             spec.setdefault("inputs", {}).setdefault("artifacts", {})[HIDDEN + key] = source
         if after:
             spec["dependentTasks"] = sorted(after)
 
 
-def _spec(name: str) -> Json:
-    return {"componentRef": {"name": f"comp-{name}"}, "taskInfo": {"name": name}}
-
-
-def _producer_spec(producer: Producer) -> Json:
-    # A new artifact would make each task that takes it miss its own cache.
-    spec = {"cachingOptions": {"enableCache": True}, **_spec(producer.name)}
-    if producer.uri:
-        spec["inputs"] = {"parameters": {"uri": {"runtimeValue": {"constant": producer.uri}}}}
-    return spec
-
-
-def _define(task: Task, producer: Producer) -> None:
-    label = f"exec-{task.name}"
-    task.pipeline.spec["components"][task.component_name] = {"executorLabel": label}
-    task.pipeline.executors[label] = producer.executor
+def _define(pipeline: Pipeline, spec: Json, producer: Producer) -> None:
+    task = pipeline.add_step(producer.name, producer.executor, spec)
     task.define("output", "artifacts", _OUTPUT, {"artifactType": ANY_ARTIFACT})
     task.set_kubernetes(producer.kubernetes)
+    # A new artifact would make each task that takes it miss its own cache.
+    spec["cachingOptions"] = {"enableCache": True}
     if producer.uri:
-        task.define("input", "parameters", "uri", {"parameterType": "STRING"})
+        task.give("uri", producer.uri)

@@ -46,7 +46,9 @@ def parse(text: str, origin: str) -> Pipeline:
     if "argoproj.io" in str(spec.get("apiVersion", "")):
         raise InputError(f"{origin}: this is KFP v1 (Argo) YAML. Compile it again with kfp 2.")
     if not {"root", "components", "deploymentSpec"} <= spec.keys():
-        config = " It looks like a config: pass it with -c." * ("distributed_training" in spec)
+        config = (
+            " It looks like a config: pass it with -c." if "distributed_training" in spec else ""
+        )
         raise InputError(f"{origin}: this is not a compiled pipeline. {_EXPECTED}{config}")
     if len(documents) > 2:
         raise InputError(f"{origin}: it has {len(documents)} documents; KFP writes one or two.")

@@ -11,13 +11,12 @@ from trainpool.runtime.specs.task import RUN
 
 def add(task: Task, placeholder: str) -> None:
     """The cache is off until `pin`, as a platform may take its key from the placeholder."""
-    task.define("input", "parameters", RUN, {"parameterType": "STRING", "isOptional": True})
-    task.bind("parameters", RUN, {"runtimeValue": {"constant": placeholder}})
+    task.give(RUN, placeholder, isOptional=True)
     task.spec["cachingOptions"] = {}
 
 
 def has(task: Task) -> bool:
-    return RUN in task.spec.get("inputs", {}).get("parameters", {})
+    return RUN in task.bound
 
 
 def pin(pipeline: Pipeline, run: str) -> None:
@@ -34,4 +33,4 @@ def of(pipeline: Pipeline, run_id: str) -> str:
 
 def _values(pipeline: Pipeline) -> Iterator[tuple[Task, Json]]:
     for task in filter(has, pipeline.tasks):
-        yield task, task.spec["inputs"]["parameters"][RUN]["runtimeValue"]
+        yield task, task.bound[RUN]["runtimeValue"]

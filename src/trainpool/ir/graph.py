@@ -68,7 +68,7 @@ def _faults(task: Task) -> Iterator[str]:
                     yield f"its input {name} is {key} of {made['producerTask']}, which has none."
     item = task.spec.get("parameterIterator", {}).get("itemInput")
     for name, definition in task.inputs.items() if task.container else ():
-        if is_required(definition) and name != item and name not in bound.get("parameters", {}):
+        if is_required(definition) and name != item and name not in task.bound:
             yield f"nothing gives its input {name}. Pass a value where the task is made."
     try:
         conditions.operands(task.spec.get("triggerPolicy", {}).get("condition", "true"))

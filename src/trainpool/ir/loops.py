@@ -13,9 +13,7 @@ _VALUE_LENGTH, _MOST_VALUES = 24, 3
 
 
 def is_in_loop(task: Task) -> bool:
-    return any(
-        {"parameterIterator", "artifactIterator"} & dag.spec.keys() for dag in task.ancestors
-    )
+    return any(dag.is_loop for dag in task.ancestors)
 
 
 def label(task: Task, index: Sequence[int], parameters: Mapping[str, Any]) -> str:
@@ -27,7 +25,8 @@ def label(task: Task, index: Sequence[int], parameters: Mapping[str, Any]) -> st
         if _is_from_item(task, name):
             pairs += sorted(value.items()) if value and isinstance(value, dict) else [(name, value)]
     values = ", ".join(f"{_short(name)}={_short(value)}" for name, value in pairs[:_MOST_VALUES])
-    return f"{_name(task)}[{'.'.join(map(str, index))}{': ' * bool(values)}{values}]"
+    place = ".".join(map(str, index))
+    return f"{_name(task)}[{place}: {values}]" if values else f"{_name(task)}[{place}]"
 
 
 def _name(task: Task) -> str:
@@ -38,7 +37,7 @@ def _name(task: Task) -> str:
 
 
 def _is_from_item(task: Task, name: str) -> bool:
-    bound, dag = task.spec.get("inputs", {}).get("parameters", {}), task.parent
+    bound, dag = task.bound, task.parent
     if dag is None or name not in bound:
         return False
     # An f-string is a constant that names other inputs.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainpool.ir.graph import output_sources
-from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.results import TaskExecution
 
 
@@ -12,15 +12,15 @@ def run_outputs(pipeline: Pipeline, executions: Sequence[TaskExecution]) -> Json
     made = {(e.path, *e.index): e.outputs for e in executions if e.state == "succeeded"}
 
     def of_task(spec: Json, path: str, index: list[int]) -> Json:
-        component = pipeline.spec["components"][spec["componentRef"]["name"]]
-        if "dag" not in component:
+        task = Task(pipeline, "", spec, None)
+        if not task.is_dag:
             return made.get((path, *index), {})
-        if not {"parameterIterator", "artifactIterator"} & spec.keys():
-            return of_dag(component["dag"], f"{path}/", index)
+        if not task.is_loop:
+            return of_dag(task.component["dag"], f"{path}/", index)
         depth = len(index)
         inside = (e for e in executions if e.path.startswith(f"{path}/") and e.index[depth:])
         numbers = sorted({e.index[depth] for e in inside if e.index[:depth] == index})
-        each = [of_dag(component["dag"], f"{path}/", [*index, number]) for number in numbers]
+        each = [of_dag(task.component["dag"], f"{path}/", [*index, number]) for number in numbers]
         # A list that lacks an iteration would be wrong.
         names = set.intersection(*map(set, each)) if each else set()
         return {name: [own[name] for own in each] for name in names}

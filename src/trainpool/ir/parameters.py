@@ -22,8 +22,7 @@ _NAMES = {
 
 def converted(pipeline: Pipeline, given: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
     """`given` holds each value with the place that it came from."""
-    definitions = pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-    checked = {}
+    definitions, checked = pipeline.inputs, {}
     for name, (value, place) in given.items():
         if name not in definitions:
             known = listing(sorted(definitions)) or "none"
@@ -49,8 +48,7 @@ def converted(pipeline: Pipeline, given: Mapping[str, tuple[Any, str]]) -> dict[
 def check_parameters(pipeline: Pipeline, given: Mapping[str, tuple[Any, str]]) -> dict[str, Any]:
     """The same for a run, which needs them all."""
     inputs, checked = pipeline.spec["root"].get("inputDefinitions", {}), converted(pipeline, given)
-    definitions = inputs.get("parameters", {})
-    missing = [n for n, d in sorted(definitions.items()) if n not in checked and is_required(d)]
+    missing = sorted(n for n, d in pipeline.inputs.items() if n not in checked and is_required(d))
     if missing:
         raise InputError(
             f"{pipeline.origin}: no value for {listing(missing)}. Add --param {missing[0]}=VALUE, "

@@ -7,6 +7,7 @@ newer KFP, and tasks that are not selected must stay exactly as they are.
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -42,9 +43,8 @@ class Task:
     @property
     def names(self) -> list[str]:
         """Its name, and its display name where that differs."""
-        return list(
-            dict.fromkeys([self.name, self.spec.get("taskInfo", {}).get("name", self.name)])
-        )
+        shown = self.spec.get("taskInfo", {}).get("name", self.name)
+        return [self.name] if shown == self.name else [self.name, shown]
 
     @property
     def component_name(self) -> str:
@@ -58,15 +58,17 @@ class Task:
     @property
     def container(self) -> Json:
         """Empty for a DAG or an importer."""
-        return self._executor("container")
+        found: Json = self.executor.get("container", {})
+        return found
 
     @property
     def importer(self) -> Json:
-        return self._executor("importer")
+        found: Json = self.executor.get("importer", {})
+        return found
 
-    def _executor(self, kind: str) -> Json:
-        executor = self.pipeline.executors.get(self.component.get("executorLabel", ""), {})
-        found: Json = executor.get(kind, {})
+    @property
+    def executor(self) -> Json:
+        found: Json = self.pipeline.executors.get(self.component.get("executorLabel", ""), {})
         return found
 
     @property
@@ -88,6 +90,12 @@ class Task:
         return parameters
 
     @property
+    def bound(self) -> Json:
+        """Where its input parameters come from."""
+        parameters: Json = self.spec.get("inputs", {}).get("parameters", {})
+        return parameters
+
+    @property
     def kubernetes(self) -> Json:
         """What kfp-kubernetes has set on it."""
         executors = self.pipeline.platform_executors("kubernetes")
@@ -99,6 +107,10 @@ class Task:
         return "dag" in self.component
 
     @property
+    def is_loop(self) -> bool:
+        return "parameterIterator" in self.spec or "artifactIterator" in self.spec
+
+    @property
     def is_google_launcher(self) -> bool:
         return any(part.startswith(_GOOGLE_LAUNCHER) for part in self.command)
 
@@ -108,7 +120,7 @@ class Task:
         return str(self.container.get("image", "")).startswith("argostub/")
 
     def set_container(self, container: Json) -> None:
-        self.pipeline.executors[self.component["executorLabel"]]["container"] = container
+        self.executor["container"] = container
 
     def set_kubernetes(self, settings: Json) -> None:
         label, pipeline = self.component["executorLabel"], self.pipeline
@@ -126,6 +138,11 @@ class Task:
 
     def bind(self, kind: str, name: str, source: Json) -> None:
         self.spec.setdefault("inputs", {}).setdefault(kind, {})[name] = source
+
+    def give(self, name: str, text: str, **definition: Any) -> None:
+        """Add an input with a constant value, which may be a placeholder."""
+        self.define("input", "parameters", name, {"parameterType": "STRING", **definition})
+        self.bind("parameters", name, {"runtimeValue": {"constant": text}})
 
 
 @dataclass(eq=False)
@@ -150,6 +167,12 @@ class Pipeline:
         executors: Json = self.spec.get("deploymentSpec", {}).get("executors", {})
         return executors
 
+    @property
+    def inputs(self) -> Json:
+        """The definitions of its input parameters."""
+        parameters: Json = self.spec["root"].get("inputDefinitions", {}).get("parameters", {})
+        return parameters
+
     def platform_executors(self, platform: str) -> Json:
         section = (self.platform or {}).get("platforms", {}).get(platform, {})
         executors: Json = section.get("deploymentSpec", {}).get("executors", {})
@@ -164,6 +187,13 @@ class Pipeline:
     def step_names(self) -> Counter[str]:
         """How many tasks that are no DAGs have each name."""
         return Counter(task.name for task in self.tasks if not task.is_dag)
+
+    def add_step(self, name: str, executor: Json, spec: Json | None = None) -> Task:
+        """Define a step of ours. `spec` is its entry in some DAG, if it has one yet."""
+        self.spec["components"][f"comp-{name}"] = {"executorLabel": f"exec-{name}"}
+        self.executors[f"exec-{name}"] = executor
+        self.forget_tasks()
+        return Task(self, name, step_spec(name) if spec is None else spec, None)
 
     def forget_tasks(self) -> None:
         """After tasks have been added or removed."""
@@ -231,8 +261,9 @@ class Pipeline:
                     source = f"{prefix}{depth}"
 
 
+def step_spec(name: str) -> Json:
+    return {"componentRef": {"name": f"comp-{name}"}, "taskInfo": {"name": name}}
+
+
 def _free_name(name: str, taken: Json) -> str:
-    number = 2
-    while f"{name}-{number}" in taken:
-        number += 1
-    return f"{name}-{number}"
+    return next(free for n in itertools.count(2) if (free := f"{name}-{n}") not in taken)

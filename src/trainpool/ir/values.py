@@ -26,7 +26,7 @@ def values_of(task: Task, name: str, parameters: Json) -> list[Any]:
 
 def edit(task: Task, name: str, parameters: Json, change: Change) -> None:
     """Change the value where it is written: in a constant, a loop's items, or `parameters`."""
-    bound = task.spec.get("inputs", {}).get("parameters", {}).get(name)
+    bound = task.bound.get(name)
     if bound is None:
         _edit_key(task.inputs.get(name, {}), "defaultValue", change)
         return
@@ -35,8 +35,7 @@ def edit(task: Task, name: str, parameters: Json, change: Change) -> None:
     _edit_key(bound.get("runtimeValue", {}), "constant", change)
     outer, dag = bound.get("componentInputParameter"), task.parent
     if outer and dag is None:
-        declared = task.pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-        old = parameters.get(outer, declared.get(outer, {}).get("defaultValue"))
+        old = parameters.get(outer, task.pipeline.inputs.get(outer, {}).get("defaultValue"))
         if old is not None and (new := change(old)) != old:
             parameters[outer] = new
     elif outer and dag and outer == dag.spec.get("parameterIterator", {}).get("itemInput"):

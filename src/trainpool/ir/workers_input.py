@@ -49,16 +49,10 @@ def check_first(
         spec["dependentTasks"] = sorted({*spec.get("dependentTasks", []), step})
     if not waiting:
         return
-    spec = pipeline.spec["root"]["dag"]["tasks"][step] = {
-        "cachingOptions": {"enableCache": True},
-        "componentRef": {"name": f"comp-{step}"},
-        "taskInfo": {"name": step},
-    }
-    pipeline.spec["components"][f"comp-{step}"] = {"executorLabel": f"exec-{step}"}
     arguments = [name, str(least), "{{$.inputs.parameters['value']}}"]
     container = {"image": carrier.image, "command": [carrier.python, "-c", _CHECK]}
-    pipeline.executors[f"exec-{step}"] = {"container": {**container, "args": arguments}}
-    task = Task(pipeline, step, spec, None)
+    task = pipeline.add_step(step, {"container": {**container, "args": arguments}})
+    pipeline.spec["root"]["dag"]["tasks"][step] = task.spec
+    task.spec["cachingOptions"] = {"enableCache": True}
     task.define("input", "parameters", "value", dict(_INTEGER))
     task.bind("parameters", "value", {"componentInputParameter": name})
-    pipeline.forget_tasks()

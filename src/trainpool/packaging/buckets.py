@@ -209,7 +209,7 @@ class _S3(Bucket):
         from botocore import exceptions
 
         keys = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        own = f"\n{KUBEFLOWS_OWN}" * uri.startswith("minio://")
+        own = f"\n{KUBEFLOWS_OWN}" if uri.startswith("minio://") else ""
         try:
             yield
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):

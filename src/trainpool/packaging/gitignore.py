@@ -22,7 +22,7 @@ class GitIgnore:
             return name not in self._files and name not in self._folders
         # The innermost file that has an opinion decides.
         for parent in [*_parents(name), ""]:
-            inside = name[len(parent) :].lstrip("/") + "/" * is_folder
+            inside = name[len(parent) :].lstrip("/") + ("/" if is_folder else "")
             rules = self._rules(parent)
             if rules and (said := rules.check_file(inside).include) is not None:
                 return said

@@ -11,14 +11,16 @@ from trainpool.results import size_text
 
 BYTES, FILES = 500 << 20, 100_000
 _MOST_PATTERNS = 12
+_SLASH = re.compile("/")
 
 
 def check(folder: Path, sizes: Mapping[str, int], whole: bool) -> None:
     """Unless `whole`, the counting stopped at the limit."""
     if _fits(sizes):
         return
+    measure = _measure(sizes, "") if whole else f"at least {_measure(sizes, '')}"
     raise InputError(
-        f"{folder}: it has {'at least ' * (not whole)}{_measure(sizes, '')}, and a source may have "
+        f"{folder}: it has {measure}, and a source may have "
         f"{size_text(BYTES)} and {FILES:,} files. The largest parts: {largest_parts(sizes)}. "
         f"Add this to what you exclude: exclude: {json.dumps(_cure(sizes), ensure_ascii=False)}. "
         "Data is better passed as an input, with dsl.importer."
@@ -43,13 +45,14 @@ def _weights(sizes: Mapping[str, int]) -> Mapping[str, int]:
 def _measure(sizes: Mapping[str, int], part: str) -> str:
     is_folder = part[-1:] in ("", "/")
     own = [size for name, size in sizes.items() if name.startswith(part)] if is_folder else []
-    count = f" in {len(own):,} file{'s' * (len(own) > 1)}" if own else ""
+    count = f" in {len(own):,} file{'s' if len(own) > 1 else ''}" if own else ""
     return size_text(sum(own or [sizes[part]])) + count
 
 
 def _cure(sizes: Mapping[str, int]) -> list[str]:
     """The fewest patterns, from among those that leave the Python files alone where they can."""
-    code = {name[: found.end()] for name in sizes if name.endswith(".py") for found in _cuts(name)}
+    modules = (name for name in sizes if name.endswith(".py"))
+    code = {name[: found.end()] for name in modules for found in _SLASH.finditer(name)}
     groups = {name: _group(name, code) for name in sizes}
     patterns: list[str] = []
     while not _fits(sizes) and len(patterns) < _MOST_PATTERNS:
@@ -65,13 +68,9 @@ def _cure(sizes: Mapping[str, int]) -> list[str]:
     return patterns if _fits(sizes) else ["/*/", *patterns]
 
 
-def _cuts(name: str) -> list[re.Match[str]]:
-    return list(re.finditer("/", name))
-
-
 def _group(name: str, code: set[str]) -> str:
     """The outermost folder around it that has no Python, or else the files of its kind."""
-    for found in _cuts(name):
+    for found in _SLASH.finditer(name):
         if name[: found.end()] not in code:
             return _literal(name[: found.end()])
     folder, slash, base = name.rpartition("/")

@@ -57,7 +57,7 @@ class Listing:
     @property
     def note(self) -> str:
         shown = [f"{name} ({why})" for name, why in sorted(self.withheld.items())[:8]]
-        more = ", and more" * (len(self.withheld) > 8)
+        more = ", and more" if len(self.withheld) > 8 else ""
         return f"left out {', '.join(shown)}{more}" if shown else ""
 
 
@@ -176,7 +176,9 @@ class _Walk:
         wanted = [_plain(pattern) for pattern in include if not pattern.startswith("!")]
         self._named = {pattern.strip("/") for pattern in wanted if not _WILDCARD.search(pattern)}
         # As in git, a pattern with no / before its end matches at any depth.
-        self._stems = [_WILDCARD.split(p.strip("/"))[0] * ("/" in p.rstrip("/")) for p in wanted]
+        self._stems = [
+            _WILDCARD.split(p.strip("/"))[0] if "/" in p.rstrip("/") else "" for p in wanted
+        ]
         unwanted = () if any("!" in pattern for pattern in exclude) else [*map(_plain, exclude)]
         self._visit(root, "", _Scope(GitIgnore(root, unwanted), "", matching(exclude), (root,)))
 
@@ -193,7 +195,7 @@ class _Walk:
 
     def _consider(self, entry: os.DirEntry[str], name: str, scope: _Scope) -> None:
         is_folder = entry.is_dir()
-        shown = name + "/" * is_folder
+        shown = f"{name}/" if is_folder else name
         if name in self._named and scope.exclude.patterns:
             # To name a path is more definite than a pattern that covers it.
             others = [each for each in self._exclude if not matching([each]).match_file(shown)]

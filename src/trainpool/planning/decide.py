@@ -104,8 +104,7 @@ def _decide(
     if not settings.image:
         image = decision.image = for_gpus(image, (p.accelerator_type for p in decision.pools))
     for pool in decision.pools if target.is_cloud else []:
-        found = hardware_warnings(image, pool.machine_type, pool.accelerator_type)
-        decision.warnings += [warning for warning in found if warning not in decision.warnings]
+        decision.warnings += hardware_warnings(image, pool.machine_type, pool.accelerator_type)
     _choose_step_or_job(decision, target, has_fallbacks)
     return decision
 

@@ -85,8 +85,9 @@ class Decision:
             env=env,
             settings=settings,
             origins=self.origins,
-            notes=notes,
-            warnings=warnings,
+            # Two pools may give the same one.
+            notes=list(dict.fromkeys(notes)),
+            warnings=list(dict.fromkeys(warnings)),
             workers_parameter=self.workers.parameter if self.workers else None,
             fallbacks=[
                 _fallback(n, each.summary(), settings) for n, each in self.fallbacks.items()

@@ -19,13 +19,11 @@ _Hardware = dict[str, Any]
 
 
 def plan_pools(decision: Decision, replicas: int) -> list[Pool]:
-    settings = decision.settings
     primary = _primary_hardware(decision)
     pools = [_pool(decision, "primary", 1, primary)]
     if replicas > 1:
-        pools.append(
-            _pool(decision, "worker", replicas - 1, _named(settings.worker_pool) or primary)
-        )
+        workers = _named(decision.settings.worker_pool) or primary
+        pools.append(_pool(decision, "worker", replicas - 1, workers))
     elif unused := decision.keys_below("worker_pool"):
         decision.notes.append(f"with one replica there are no workers, so {unused[0]} is unused")
     return pools
@@ -86,7 +84,7 @@ def own_amount(task: Task, what: str, kind: str) -> str | None:
     Older KFP wrote numbers only; newer also writes the text, which may be a placeholder.
     """
     resources = task.container.get("resources", {})
-    old, unit = resources.get(f"{what}{kind}"), "G" * (what == "memory")
+    old, unit = resources.get(f"{what}{kind}"), "G" if what == "memory" else ""
     found = resources.get(f"resource{what.capitalize()}{kind}") or (old and f"{old:f}{unit}")
     return str(found) if found else None
 
@@ -122,12 +120,10 @@ def _pool(
     hardware = dict(hardware)
     machine = machines.machines().get(hardware.get("machine_type", ""))
     if machine and machine.built_in:
-        implied = dict(
-            zip(("accelerator_type", "accelerator_count"), machine.built_in, strict=True)
-        )
-        note = f"{machine.name} comes with {machine.built_in[1]} {machine.built_in[0]}: filled in"
-        if not implied.keys() <= hardware.keys() and note not in decision.notes:
-            decision.notes.append(note)
+        kind, count = machine.built_in
+        implied = {"accelerator_type": kind, "accelerator_count": count}
+        if not implied.keys() <= hardware.keys():
+            decision.notes.append(f"{machine.name} comes with {count} {kind}: filled in")
         hardware = {**implied, **hardware}
     if hardware.get("accelerator_count") == 0:
         hardware.pop("accelerator_type", None)

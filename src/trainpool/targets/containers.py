@@ -25,9 +25,7 @@ def make_spec(decision: Decision, preemptible: bool = False, **fields: Any) -> T
     # The platforms drop an empty variable, and splice a placeholder into JSON unescaped.
     templates = {name: value for name, value in task.env.items() if not value or "{{$" in value}
     for name in sorted(set(RUN_LEVEL.findall(" ".join([*task.command, *templates.values()])))):
-        hidden = HIDDEN + name.replace("_", "-")
-        task.define("input", "parameters", hidden, {"parameterType": "STRING"})
-        task.bind("parameters", hidden, {"runtimeValue": {"constant": f"{{{{$.{name}}}}}"}})
+        task.give(HIDDEN + name.replace("_", "-"), f"{{{{$.{name}}}}}")
     if settings.checkpoint_dir:
         task.pipeline.pass_loop_items(task, LOOP_ITEM)
     policy = Policy(

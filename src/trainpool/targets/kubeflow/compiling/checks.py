@@ -57,7 +57,7 @@ def _check_metadata(decision: Decision) -> None:
             place = f"kubeflow.{section}.{key}"
             if _OURS.fullmatch(key):
                 raise decision.error(place, "trainpool sets it. For a queue, use kubeflow.queue.")
-            if not _is_label(key, value * (section != "annotations")):
+            if not _is_label(key, "" if section == "annotations" else value):
                 raise decision.error(place, _KEY_RULE)
 
 
@@ -80,9 +80,9 @@ def _check_tolerations(decision: Decision) -> None:
 
 
 def _check_checkpoint_dir(decision: Decision) -> None:
-    folder, task = decision.settings.checkpoint_dir, decision.task
-    if folder and not is_under(folder, shared_paths(task)):
-        mounted = f" The task has {listing(shared_paths(task))}." * bool(shared_paths(task))
+    folder, shared = decision.settings.checkpoint_dir, shared_paths(decision.task)
+    if folder and not is_under(folder, shared):
+        mounted = f" The task has {listing(shared)}." if shared else ""
         raise decision.error(
             "checkpoint_dir",
             f"{folder} is on no volume that outlasts a pod, so nothing could resume. Use a folder "
@@ -100,11 +100,7 @@ def _check_checkpoint_dir(decision: Decision) -> None:
 def ask_for_workspace(decision: Decision) -> None:
     """KFP mounts the workspace only on tasks that have an input which names it."""
     if is_under(decision.settings.checkpoint_dir or "", [WORKSPACE]):
-        name = HIDDEN + "workspace-path"
-        decision.task.define("input", "parameters", name, {"parameterType": "STRING"})
-        decision.task.bind(
-            "parameters", name, {"runtimeValue": {"constant": "{{$.workspace_path}}"}}
-        )
+        decision.task.give(HIDDEN + "workspace-path", "{{$.workspace_path}}")
 
 
 def check_size(decision: Decision, container: Json) -> None:

@@ -21,7 +21,6 @@ def check(decision: Decision) -> None:
         if "{{$" in (own_amount(decision.task, key, "Request") or ""):
             problem = "the task's request for it is a pipeline parameter. Give it a constant."
             raise decision.error(f"primary_pool.{key}", problem)
-    decision.notes[:] = dict.fromkeys(decision.notes)
 
 
 def limits(decision: Decision, pool: Pool) -> Pool:

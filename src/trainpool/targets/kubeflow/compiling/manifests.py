@@ -117,18 +117,19 @@ def _template(job: Description, container: Json, **spec: object) -> Json:
 def _candidate(
     title: str, manifest: Json, container: str, lacks: list[str], **more: object
 ) -> Json:
-    base = {
-        "title": title,
-        "version": manifest["apiVersion"],
-        "plural": f"{manifest['kind'].lower()}s",
-    }
+    plural = f"{manifest['kind'].lower()}s"
+    base = {"title": title, "version": manifest["apiVersion"], "plural": plural}
     if lacks:
         return {**base, "refusal": f"it cannot express {listing(lacks)}"}
     return {**base, "manifest": manifest, "container": container, "pod_label": JOB_LABEL, **more}
 
 
 def _unequal(job: Description) -> list[str]:
-    return ["a worker_pool with other hardware"] * (job.resources[0] != job.resources[1])
+    return ["a worker_pool with other hardware"] if job.resources[0] != job.resources[1] else []
+
+
+def _own_runtime(job: Description) -> list[str]:
+    return ["kubeflow.runtime"] if job.runtime else []
 
 
 def indexed_job(job: Description) -> list[Json]:
@@ -161,10 +162,9 @@ def indexed_job(job: Description) -> list[Json]:
         "metadata": {"name": slot("name"), "labels": selector, "ownerReferences": [slot("owner")]},
         "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector},
     }
-    lacks = _unequal(job) + ["kubeflow.runtime"] * bool(job.runtime)
-    return [
-        _candidate("Job", _manifest(job, "batch/v1", "Job", spec), "node", lacks, service=service)
-    ]
+    lacks = _unequal(job) + _own_runtime(job)
+    manifest = _manifest(job, "batch/v1", "Job", spec)
+    return [_candidate("Job", manifest, "node", lacks, service=service)]
 
 
 def pytorch_job(job: Description) -> list[Json]:
@@ -191,11 +191,10 @@ def pytorch_job(job: Description) -> list[Json]:
         },
     }
     manifest = _manifest(job, "kubeflow.org/v1", "PyTorchJob", spec)
-    lacks = ["kubeflow.runtime"] * bool(job.runtime)
-    insecure = "the operator's own init container" * (job.replicas > 1)
+    insecure = "the operator's own init container" if job.replicas > 1 else ""
     # The operator adds this init container to each worker, from an image of its own choice.
     more = {"insecure": insecure, "adds": "init-pytorch"}
-    return [_candidate("PyTorchJob", manifest, "pytorch", lacks, **more)]
+    return [_candidate("PyTorchJob", manifest, "pytorch", _own_runtime(job), **more)]
 
 
 # The first version of Trainer that takes each field of a pod or its container.
@@ -229,7 +228,8 @@ def _train_job(job: Description, version: str) -> Json:
 
     wanted = [*job.pod.spec, *job.pod.container]
     wanted += [key for key in ("labels", "annotations") if getattr(job.pod, key)]
-    wanted += ["grace_period"] * (job.policy.grace_period_s > _DEFAULT_GRACE_S)
+    if job.policy.grace_period_s > _DEFAULT_GRACE_S:
+        wanted.append("grace_period")
     # Pods that exit with an error are started again, whatever the manifest says.
     container = _container(job, 0)
     trainer = {key: container.pop(key) for key in ("image", "command", "env")}
@@ -264,7 +264,7 @@ def _train_job(job: Description, version: str) -> Json:
         _unequal(job) + [key for key in wanted if not has(key)],
         pod_label="jobset.sigs.k8s.io/jobset-name",
         warnings=warnings,
-        insecure="the container of its runtime" * (not has("securityContext")),
+        insecure="" if has("securityContext") else "the container of its runtime",
     )
 
 

@@ -20,7 +20,7 @@ def shared_paths(task: Task) -> list[str]:
     platform = (task.pipeline.platform or {}).get("platforms", {}).get("kubernetes", {})
     has_workspace = "workspace" in platform.get("pipelineConfig", {})
     claims = [mount["mountPath"] for mount in task.kubernetes.get("pvcMount", [])]
-    return claims + [WORKSPACE] * has_workspace
+    return [*claims, WORKSPACE] if has_workspace else claims
 
 
 @dataclass
@@ -39,12 +39,9 @@ class Pod:
     def mount(self, path: str, source: Json, name: str = "", **options: Any) -> None:
         volumes = self.spec.get("volumes", [])
         # One claim is one volume, however often it is mounted.
-        same = [
-            v["name"]
-            for v in volumes
-            if "persistentVolumeClaim" in v and source.items() < v.items()
-        ]
-        name = name or next(iter(same), f"volume-{len(volumes)}")
+        claims = (volume for volume in volumes if "persistentVolumeClaim" in volume)
+        same = (claim["name"] for claim in claims if source.items() < claim.items())
+        name = name or next(same, f"volume-{len(volumes)}")
         if all(volume["name"] != name for volume in volumes):
             self.add("volumes", {"name": name, **source})
         self.add("volumeMounts", {"name": name, "mountPath": path, **options})

@@ -104,9 +104,7 @@ class _Model:
 
     def _add_step(self, task: Task, executions: int) -> None:
         component = _json(task.component)
-        container = _json(
-            task.container or self.pipeline.executors[task.component["executorLabel"]]
-        )
+        container = _json(task.container or task.executor)
         self.spec |= {component, container}
         driver = component + container + _json([task.spec, task.kubernetes])
         # The pod patch is the driver's output, and the input of two more nodes.
@@ -114,7 +112,7 @@ class _Model:
         self.nodes.update({driver + patch: executions, patch: 2 * executions})
 
     def _iterations(self, task: Task) -> int:
-        if not {"parameterIterator", "artifactIterator"} & task.spec.keys():
+        if not task.is_loop:
             return 1
         lengths: list[int] = []
 
@@ -124,7 +122,8 @@ class _Model:
 
         if "parameterIterator" in task.spec:
             values.edit_items(task, self.parameters, note)
-        self.open_loops += [task.path] * (not lengths)
+        if not lengths:
+            self.open_loops.append(task.path)
         return max(lengths, default=1)
 
 

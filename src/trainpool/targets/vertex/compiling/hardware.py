@@ -26,8 +26,6 @@ def check(decision: Decision) -> None:
     require_one_backend(decision)
     if not decision.is_job:
         decision.notes.append(_what_vertex_chooses(decision.pools[0]))
-    decision.warnings[:] = dict.fromkeys(decision.warnings)
-    decision.notes[:] = dict.fromkeys(decision.notes)
 
 
 def step_limits(pool: Pool) -> Pool:
@@ -96,11 +94,8 @@ def _check_machine_type(decision: Decision, key: str, name: str | None) -> Machi
 
 def _check_accelerator(decision: Decision, pool_key: str, pool: Pool) -> bool:
     """Whether the table knows the pool's accelerator."""
-    key, name, known = (
-        f"{pool_key}.accelerator_type",
-        pool.accelerator_type,
-        machines.accelerators(),
-    )
+    key, name = f"{pool_key}.accelerator_type", pool.accelerator_type
+    known = machines.accelerators()
     choices = f"Vertex has {listing(known)}."
     if name is None:
         if pool.accelerator_count:
