@@ -1,6 +1,7 @@
 import pytest
 from kfp import dsl
 
+import trainpool
 from trainpool.ir import loading
 from trainpool.results import TaskExecution
 from trainpool.targets.client import described
@@ -31,3 +32,17 @@ def test_an_iteration_over_a_dict_is_labelled_with_its_keys(settings, shown):
     given = {"settings": settings, "epochs": 3}
     execution = TaskExecution(task="train", state="running", index=[1], parameters=given)
     assert described(execution, task).label == f"train[1: {shown}]"
+
+
+def test_a_field_that_kfps_compiler_loses_is_refused_with_the_remedy():
+    @dsl.component(base_image="python:3.11")
+    def show(text: str):
+        pass
+
+    @dsl.pipeline
+    def formatted():
+        with dsl.ParallelFor([{"lr": 1}]) as item:
+            show(text=f"lr-{item.lr}")
+
+    with pytest.raises(trainpool.InputError, match="lost the field lr of a loop's item"):
+        trainpool.plan(formatted, {})

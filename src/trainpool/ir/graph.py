@@ -1,6 +1,7 @@
 """The order of a DAG's tasks, and the faults for which a platform refuses a graph."""
 
 import graphlib
+import re
 from collections.abc import Iterator
 
 from trainpool.errors import InputError, listing
@@ -57,15 +58,16 @@ def _faults(task: Task) -> Iterator[str]:
         for name, source in bound.get(kind, {}).items():
             outer, made = source.get(f"componentInput{word}"), source.get(f"taskOutput{word}")
             if outer and outer not in dag.get("inputDefinitions", {}).get(kind, {}):
-                yield (
+                yield _of_a_field(outer) or (
                     f"KFP's compiler has not passed {outer.removeprefix(CHANNEL)} down to it. Move "
                     "the block around it into a @dsl.pipeline of its own, with that as an input."
                 )
             if made:
-                producer = Task(task.pipeline, "", beside[made["producerTask"]], task.parent)
-                outputs = producer.component.get("outputDefinitions", {}).get(kind, {})
-                if (key := made[f"output{word}Key"]) not in outputs:
-                    yield f"its input {name} is {key} of {made['producerTask']}, which has none."
+                producer, key = made["producerTask"], made[f"output{word}Key"]
+                component = Task(task.pipeline, "", beside[producer], task.parent).component
+                if key not in component.get("outputDefinitions", {}).get(kind, {}):
+                    fault = f"its input {name} is {key} of {producer}, which has none."
+                    yield _of_a_field(key) or fault
     item = task.spec.get("parameterIterator", {}).get("itemInput")
     for name, definition in task.inputs.items() if task.container else ():
         if is_required(definition) and name != item and name not in task.bound:
@@ -74,3 +76,13 @@ def _faults(task: Task) -> Iterator[str]:
         conditions.operands(task.spec.get("triggerPolicy", {}).get("condition", "true"))
     except ValueError as error:
         yield f"its condition is no valid CEL: {error}. Compile it with a newer KFP."
+
+
+def _of_a_field(name: str) -> str:
+    """KFP's compiler sometimes takes `item.field` for a value from outside the loop."""
+    if not (field := re.search(r"-subvar-(\w+)", name)):
+        return ""
+    return (
+        f"KFP's compiler has lost the field {field[1]} of a loop's item, as it does in an f-string "
+        "and in some nested blocks. Pass the whole item to the component, and read the field there."
+    )
