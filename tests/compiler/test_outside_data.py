@@ -19,6 +19,11 @@ def make(rows: dsl.Output[dsl.Dataset], place: str = "gs://b/latest") -> str:
     return place
 
 
+@dsl.pipeline
+def importing() -> dsl.Dataset:
+    return dsl.importer("gs://b/latest", dsl.Dataset).output
+
+
 def pipeline():
     Path("a.py").touch()
 
@@ -32,13 +37,15 @@ def pipeline():
         script("in-args", "--data=gs://b/latest")()
         script("from-a-task")(text=made.outputs["Output"])
         script("imported")(dataset=dsl.importer("gs://b/latest", dsl.Dataset).output)
+        script("handed-on")(dataset=importing().output)
+        script("in-a-variable")().set_env_variable("DATA", "gs://b/latest")
         script("parameter")(text=text)
         script("made")(dataset=made.outputs["rows"])
 
     return nightly
 
 
-NAMING = {"finetune", "in-args", "from-a-task", "imported"}
+NAMING = {"finetune", "in-args", "from-a-task", "imported", "handed-on", "in-a-variable"}
 
 
 def uncached(found):
@@ -69,3 +76,14 @@ def test_each_submitted_run_has_a_key_of_its_own_which_its_retry_keeps():
     trainpool.compile(pipeline(), settings, "p.yaml")
     retried = with_caching_as("its-id", first, loading.load("p.yaml")[0], None)
     assert first_run.of(retried, "") == first_run.of(first, "") and not uncached(retried)
+
+
+def test_a_task_whose_cache_the_user_turned_off_keeps_it_off():
+    @dsl.pipeline
+    def repeated():
+        finetune(data="gs://b/latest.jsonl").set_caching_options(False)
+
+    trainpool.compile(repeated, {"target": "kubeflow"}, "p.yaml")
+    submitted = loading.load("p.yaml")[0]
+    first_run.pin(submitted, "its-id")
+    assert uncached(submitted) == {"finetune"} and first_run.of(submitted, "") == "its-id"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from trainpool.compiler.routes import Route
-from trainpool.ir import archives, first_run, values
+from trainpool.ir import archives, first_run, mark, values
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step.project import COMPONENT, SETTINGS
@@ -22,31 +22,35 @@ def tasks(pipeline: Pipeline, routes: Sequence[Route], parameters: Json | None) 
         if route.role == COMPONENT and route.archive and route.is_ours:
             bundled |= dict.fromkeys(route.tasks, json.loads(route.archive.read()[SETTINGS]))
     if parameters is None:
-        declared = pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-        parameters = dict.fromkeys(declared, "/")
+        parameters = dict.fromkeys(pipeline.inputs, "/")
     for task in pipeline.tasks:
         settings = bundled.get(task.path)
         if first_run.has(task) or not (settings or checkpoint_dir(task)):
             continue
-        texts = [*(settings or {}).get("args", []), *_texts(task, parameters, settings or {})]
+        texts = _texts(task, parameters, settings or {})
         if any("/" in text or "{{$" in text for text in texts) or _takes_an_import(task):
             yield task
 
 
 def _texts(task: Task, parameters: Json, settings: Json) -> Iterator[str]:
-    bound = task.spec.get("inputs", {}).get("parameters", {})
+    yield from settings.get("args", [])
+    yield from (value for name, value in task.env.items() if name != mark.VARIABLE)
+    if marked := mark.read(task):
+        yield from marked.plan["env"].values()
     for name, definition in task.inputs.items():
         is_choice = name in _CHOICES and settings.get("compares_data")
-        if definition.get("parameterType") in _TEXT_TYPES and not is_choice:
-            found = [] if name.startswith(HIDDEN) else values.values_of(task, name, parameters)
+        is_text = definition.get("parameterType") in _TEXT_TYPES
+        if is_text and not is_choice and not name.startswith(HIDDEN):
+            found = values.values_of(task, name, parameters)
             # What another task gives may be anything.
-            is_unknown = name in bound and not found and not name.startswith(HIDDEN)
-            yield "/" if is_unknown else json.dumps(found)
+            yield "/" if name in task.bound and not found else json.dumps(found)
 
 
 def _takes_an_import(task: Task) -> bool:
-    importers = [t for t in task.pipeline.tasks if t.importer and not archives.is_producer(t)]
-    beside = {each.name for each in importers if each.parent is task.parent}
+    importers = archives.importers(task.pipeline)
+    # A sub-pipeline may hand on what it imports.
+    around = (each for importer in importers for each in (*importer.ancestors, importer))
+    beside = {each.name for each in around if each.parent is task.parent}
     return any(
         source["taskOutputArtifact"]["producerTask"] in beside
         if "taskOutputArtifact" in source

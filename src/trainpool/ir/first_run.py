@@ -12,7 +12,9 @@ from trainpool.runtime.specs.task import RUN
 def add(task: Task, placeholder: str) -> None:
     """The cache is off until `pin`, as a platform may take its key from the placeholder."""
     task.give(RUN, placeholder, isOptional=True)
-    task.spec["cachingOptions"] = {}
+    is_caching = task.spec.get("cachingOptions", {}).get("enableCache")
+    # An explicit False is the user's, and outlasts `pin`.
+    task.spec["cachingOptions"] = {} if is_caching else {"enableCache": False}
 
 
 def has(task: Task) -> bool:
@@ -22,7 +24,7 @@ def has(task: Task) -> bool:
 def pin(pipeline: Pipeline, run: str) -> None:
     for task, value in _values(pipeline):
         value["constant"] = run
-        task.spec["cachingOptions"] = {"enableCache": True}
+        task.spec.setdefault("cachingOptions", {}).setdefault("enableCache", True)
 
 
 def of(pipeline: Pipeline, run_id: str) -> str:
