@@ -94,6 +94,13 @@ def test_a_source_of_uv_is_honoured_or_refused(source, line):
         assert line in str(error)
 
 
+def test_a_path_of_uv_starts_at_its_file():
+    text = '[project]\ndependencies = ["lib"]\n[tool.uv.sources]\nlib = {path = "lib"}'
+    write_files("source", {"a/pyproject.toml": text, "a/lib/setup.py": "", "lib/setup.py": ""})
+    found = builder.requirement_files("a/pyproject.toml", builder.pack_source("source", [], []))
+    assert list(found.values()) == [b"./a/lib"]
+
+
 def test_a_local_run_installs_nothing_and_warns_of_a_pin(caplog):
     pins = 'PyYAML==1.0\npytest>=1\nabsent; python_version < "3"\n-e .'
     write_files("source", {"r.txt": pins})

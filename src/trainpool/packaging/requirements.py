@@ -34,13 +34,15 @@ _LOCAL = re.compile(
 def requirement_files(path: Path, role: str, source: Archive | None) -> dict[str, bytes]:
     """For the component's archive. Nested files are written out, one requirement on each line."""
     lines: dict[bool, list[str]] = {False: [], True: []}
+    # uv starts a path at its file. pip starts one where it is run, which is usually the source.
+    starts = [source.origin] if source and source.origin and path.suffix != ".toml" else []
     for place, line, constrains in _read(path, False, ()):
         if has_credential(line):
             raise InputError(
                 f"{place}: this line has a credential, which would be copied with the code. Write "
                 "${NAME} in its place, and give NAME a secret under `secret_env`."
             )
-        lines[constrains].append(_portable(line, place, path.parent, source))
+        lines[constrains].append(_portable(line, place, [*starts, path.parent], source))
     texts = {f"{role}.txt": lines[False]}
     if lines[True]:
         lines[False].append(f"-c {role}-constraints.txt")
@@ -95,7 +97,7 @@ def _from_its_source(line: str, sources: Mapping[Any, Any], path: Path) -> str:
     if keys == {"path"}:
         return f"{os.path.join('.', source['path'])}{extras}{marker}"
     if keys - {"rev", "tag", "branch"} in ({"git"}, {"url"}):
-        revision = "".join(f"@{source[key]}" for key in keys - {"git", "url"})
+        revision = "".join(f"@{source[key]}" for key in sorted(keys - {"git", "url"}))
         url = source.get("url") or f"git+{source['git'].removeprefix('git+')}{revision}"
         inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
         return f"{wanted.name}{extras} @ {url}{inside}{marker}"
@@ -105,12 +107,12 @@ def _from_its_source(line: str, sources: Mapping[Any, Any], path: Path) -> str:
     )
 
 
-def _portable(line: str, place: str, beside: Path, source: Archive | None) -> str:
+def _portable(line: str, place: str, starts: list[Path], source: Archive | None) -> str:
     """pip will run in the copy of the source, so a path must lead to what travels."""
     local = _LOCAL.fullmatch(line)
     if local and (local["flag"] or re.search(r"^\.|/|\.(whl|zip|tar\.gz)$", local["path"])):
         origin = source.origin if source else None
-        for start in filter(None, [origin, beside]):
+        for start in starts:
             name = os.path.relpath((start / local["path"]).resolve(), origin)
             if source and (name == "." or any(is_under(each, [name]) for each in source.files)):
                 is_index = line.startswith(("-f", "--find-links"))
