@@ -150,9 +150,9 @@ def arguments(
         if name in spelled:
             result += spelled[name].split()
         elif isinstance(value, bool):
-            result += [f"--{name}"] * value
+            result += [f"--{name}"] if value else []
         elif isinstance(value, list):
-            result += [f"--{name}", *map(_text, value)] * bool(value)
+            result += [f"--{name}", *map(_text, value)] if value else []
         else:
             result.append(f"--{name}={_text(value)}")
     return result
@@ -183,13 +183,17 @@ def _call(command: list[str], env: dict[str, str], folder: Path | None) -> int:
 def _log_metrics(candidates: list[Path], metrics: Any, files: str) -> None:
     path = next((path for path in candidates if path.is_file()), None)
     try:
-        found = json.loads(path.read_text(encoding="utf-8-sig")).items() if path else ()
+        text = path.read_text(encoding="utf-8-sig") if path else "{}"
+        found = json.loads(text, parse_float=_finite, parse_constant=_finite).items()
     except (ValueError, AttributeError):
         # Failing would throw away the model as well.
         shutil.copy(str(path), files)
         print("[trainpool] warning: the metrics are not one JSON object, and are kept in `files`.")
         return
-    for name, value in found:
-        # The platforms cannot store NaN, and would fail the step.
-        finite = not isinstance(value, float) or math.isfinite(value)
-        metrics.metadata[name] = value if finite else str(value)
+    metrics.metadata.update(found)
+
+
+def _finite(text: str) -> float | str:
+    """The platforms cannot store NaN, at any depth, and would fail the step."""
+    number = float(text)
+    return number if math.isfinite(number) else str(number)

@@ -17,7 +17,7 @@ from trainpool.components.script_flags import false_as
 ECHO = """\
 import json, os, pathlib, sys
 from lib import helper
-facts = {"args": sys.argv[2:], "files": sorted(set(os.listdir()) - {"__pycache__"}), "nan": float("nan")}
+facts = {"args": sys.argv[2:], "files": sorted(set(os.listdir()) - {"__pycache__"}), "nan": {"a": [float("nan")]}}
 facts |= {name: os.environ[name] for name in ("RANK", "WORLD_SIZE")}
 assert os.environ["TRAINPOOL_MODEL_DIR"] == sys.argv[1]
 pathlib.Path(sys.argv[1], "weights").touch()
@@ -63,7 +63,7 @@ def test_arguments_paths_and_metrics(script):
             *("--fast", "--sizes", "1", "2", "--lr=-0.5"),
         ],
         "files": ["echo.py", "lib"],
-        "nan": "nan",
+        "nan": {"a": ["nan"]},
         "RANK": "0",
         "WORLD_SIZE": "2",
     }
