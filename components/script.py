@@ -1,5 +1,6 @@
 """Bring your own code: a typed component made from a torchrun script, unedited."""
 
+import itertools
 import json
 import keyword
 import os
@@ -13,12 +14,13 @@ from kfp import dsl
 from trainpool.components import builder
 from trainpool.components.script_runner import PATHS, PLACEHOLDER, SIZES
 from trainpool.errors import InputError, did_you_mean, listing
-from trainpool.packaging import archive, sources
+from trainpool.packaging import archive, credentials, sources
 from trainpool.packaging.project import Packed
 from trainpool.runtime.step.project import SCRIPT, ArchiveRef
 
 _TYPES = (bool, int, float, str, list, dict)
 _RESERVED = (*PATHS, "files", "run", "dict", "locals", "inputs")
+_USE_A_SECRET = "Name a secret under `secret_env`, and read that variable in the script."
 _FUNCTION = '''\
 def run_script({signature}):
     """Run a training script.
@@ -78,6 +80,7 @@ def script_component(
     if isinstance(args, str):
         raise InputError('args: give a list, such as ["--out", "{model}"].')
     words = [str(arg) for arg in args]
+    _refuse_credentials(words)
     used = {found[2] for word in words for found in PLACEHOLDER.finditer(word) if found[2]}
     known = [*PATHS, *SIZES, *parameters]
     for unknown in sorted(used - set(known)):
@@ -111,16 +114,29 @@ def script_component(
         "script.json": json.dumps(call).encode(),
     }
     defaults = {key: value for key, value in parameters.items() if not isinstance(value, type)}
+    code = ["script_component", start, words, defaults]
     return builder.make_component(
         _function(parameters, types, "dataset" in used),
         name,
         files,
-        code=["script_component", start, words, defaults, *[spelled] * bool(spelled)],
+        code=[*code, spelled] if spelled else code,
         more=[packed] if packed else [],
         settings={"has_files_output": True, "args": words},
         base_image=base_image,
         packages_to_install=list(packages_to_install),
     )
+
+
+def _refuse_credentials(words: list[str]) -> None:
+    """As `--flag=value`, or as `--flag value`."""
+    for number, (before, word) in enumerate(itertools.pairwise(["", *words]), 1):
+        flag, _, value = word.partition("=")
+        named = before if before.startswith("-") and not word.startswith("-") else ""
+        if credentials.is_credential(flag, value) or credentials.is_credential(named, word):
+            raise InputError(
+                f"args: item {number} is a credential, and would be copied with the code. "
+                f"{_USE_A_SECRET}"
+            )
 
 
 def _spellings(
@@ -153,6 +169,8 @@ def _start(
     if not os.path.isfile(script):
         raise InputError(f"{script}: no such file. If it is in the image, pass in_image=True.")
     alone = archive.pack_files([(Path(script).name, script)])
+    if why := credentials.by_contents(script, sources.head_of(script)):
+        raise InputError(f"{script}: {why}, and would be copied. {_USE_A_SECRET}")
     alone.origin = Path(script).resolve().parent
     ref = ArchiveRef(alone.digest, SCRIPT, [SCRIPT], alone.fingerprint)
     return [f"./{Path(script).name}"], Packed(alone, ref)

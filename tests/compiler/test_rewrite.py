@@ -9,9 +9,13 @@ from kfp.pipeline_spec import pipeline_spec_pb2
 import trainpool
 from tests.rigs.vertex_backend import container_of, payload_of, read_ir
 from tests.samples.pipelines import config, nested, report, simple, train
+from trainpool.config.per_task import Block
 from trainpool.ir import files
 from trainpool.ir.archives import is_added
+from trainpool.ir.loading import from_object
+from trainpool.planning.decide import decide
 from trainpool.planning.selection import can_be_selected
+from trainpool.targets import get_target
 
 
 def stock(pipeline):
@@ -250,3 +254,12 @@ def test_compile_writes_the_parameters_as_defaults():
     for given, wanted in ((None, 3), ({"epochs": 4}, 4)):
         trainpool.compile(simple, {"parameters": {"epochs": 3}}, "p.yaml", given)
         assert trainpool.run("p.yaml", {}).parameters == {"epochs": wanted}
+
+
+@pytest.mark.parametrize("name", ["local", "vertex", "kubeflow", "ssh"])
+def test_a_targets_check_edits_no_decision(name):
+    settings = trainpool.load_config(config(name, replicas=2, primary_pool={"cpu": 2}))
+    target, task = get_target(name, settings), from_object(train).tasks[0]
+    decision, same = (decide(task, Block(settings).resolve(["train"]), target) for _ in range(2))
+    target.check(decision)
+    assert decision == same

@@ -14,6 +14,7 @@ import trainpool
 from tests.rigs.processes import BIN, ROOT, Started
 from tests.rigs.project import write_files
 from tests.samples.pipelines import config
+from trainpool.components import script_component
 from trainpool.packaging import sources
 from trainpool.packaging.credentials import is_credential
 from trainpool.runtime.system import secrets
@@ -31,6 +32,10 @@ KEY = base64.b64encode(b"not a real client key, 0123456789").decode()
         ("db_password", "sesame!"),
         ("apiKey", "abcdEFGH1234"),
         ("authorization", "Bearer abcd1234efgh5678"),
+        ("url", "postgres://me:20481024@db.invalid/x"),
+        ("url", "postgres://me:%23hunter@db.invalid/x"),
+        ("storage", f"AccountName=a;AccountKey={KEY}"),
+        ("account", json.dumps("-----BEGIN PRIVATE KEY-----\r\nMADEUP")),
     ],
 )
 def test_a_credential(name, value):
@@ -50,6 +55,19 @@ def test_a_credential(name, value):
         ("index", "https://me:${PASSWORD}@index.invalid/simple"),
         ("function", "hf_hub_download_with_retries"),
         ("commit", "0f" * 20),
+        ("pad_token", "madeupword0001"),
+        ("HF_TOKEN", "hf_your_token_here"),
+        ("notes", "export HF_TOKEN=hf_" + "X" * 34),
+        ("notes", "import AutoModelForCausalLM as hf_AutoModelForCausalLM"),
+        ("protein", "ASIAKLMNPQRSTVWYACDEFGHIK"),
+        ("url", "postgresql://scott:tiger@localhost/test"),
+        ("url", "amqp://guest:guest@queue"),
+        ("url", "scheme://[user:passwd@]proxy:port"),
+        ("data", "github://org:project@main/rows.csv"),
+        ("image", "docker://python:3.11@sha256:" + "0f" * 32),
+        ("json", '{"url":"http://a.invalid:8080","mail":"me@a.invalid"}'),
+        ("notes", "-----BEGIN PRIVATE KEY-----\n<key bytes>"),
+        ("password", "getpass.getpass()"),
     ],
 )
 def test_no_credential(name, value):
@@ -64,11 +82,18 @@ def test_files_with_credentials_stay_whatever_their_names():
         "deploy/cluster.yaml": f"users:\n- user:\n    client-key-data: {KEY}\n",
         "settings.toml": 'password = "8fJ2kq0ZpL5vX1"',
         "login.py": f"login('{HF}')",
+        "typed.txt": HF.encode("utf-16"),
+        "track.py": f"os.environ['WANDB_API_KEY'] = '{'0f' * 20}'",
+        "track.ipynb": json.dumps([f'wandb.login(key="{"0f" * 20}")']),
+        "lib/credentials/saved.json": "{}",
         ".pgpass": "db.invalid:5432:db:me:x",
     }
     plain = {
         "tokenizer.json": json.dumps({"eos_token": "<|end|>", "vocab": {"password": 1234567}}),
         "client.py": "token = read_token_v2(path1)\npassword = args.password",
+        "pinned.py": f"COMMIT = '{'0f' * 20}'",
+        "lib/credentials/__init__.py": "",
+        "README": "https://a.invalid/badge.svg?token=Pk8G9gg3y9",
         "chart.yaml": "password: ${DB_PASSWORD}\nsecret: team-login\nkey: 0f3a9c7be15d4e2a",
     }
     write_files("source", {**secret, **plain})
@@ -97,17 +122,52 @@ def calling(**inputs):
     ("inputs", "block", "parameters", "place"),
     [
         ({}, {"env": {"A": HF}}, {}, "env.A"),
-        ({}, {"replicas": 2, "fallbacks": [{"env": {"A": HF}}]}, {}, "env.A"),
+        ({}, {"replicas": 2, "fallbacks": [{"env": {"A": HF}}]}, {}, "(env.A|fallbacks)"),
+        ({}, {"secret_env": {"HF_TOKEN": HF}}, {}, "secret_env.HF_TOKEN"),
         ({}, {}, {"options": {"hub": {"token": "abcd1234efgh"}}}, "parameter options"),
         ({"eos_token": HF}, {}, {}, "task train: input eos_token"),
     ],
 )
 def test_none_is_compiled(target, inputs, block, parameters, place):
-    if target == "local" and "fallbacks" in block:
-        block = {"env": {"A": HF}}
     with pytest.raises(trainpool.InputError, match=f"{place}: this is a credential") as refusal:
         trainpool.compile(calling(**inputs), config(target, **block), "out.yaml", parameters)
     assert HF not in str(refusal.value) and not Path("out.yaml").exists()
+
+
+def test_none_is_compiled_in_a_loop_or_a_command():
+    @dsl.container_component
+    def login():
+        return dsl.ContainerSpec(image="python:3.11", command=["login", f"--token={HF}"])
+
+    @dsl.pipeline
+    def loop():
+        with dsl.ParallelFor([{"token": "abcd1234efgh"}]) as options:
+            train(options=options)
+
+    for pipeline, place in [(login, "its code or arguments"), (loop, "an item")]:
+        with pytest.raises(trainpool.InputError, match=f"{place}: this is a credential"):
+            trainpool.compile(pipeline, {}, "out.yaml")
+
+
+def test_a_default_that_is_replaced_leaves_the_files_header_too():
+    @dsl.pipeline
+    def own(text: str = HF):
+        """What it does."""
+        train(eos_token=text)
+
+    trainpool.compile(own, {}, "out.yaml", {"text": "plain"})
+    text = Path("out.yaml").read_text()
+    assert HF not in text and "[Default: 'plain']" in text and "Description: What it does." in text
+
+
+def test_none_travels_with_a_script():
+    write_files(".", {"a.py": "", "login.py": f"login('{HF}')"})
+    with pytest.raises(trainpool.InputError, match="login.py: it holds a secret"):
+        script_component("login.py")
+    for args in ([HF], ["--api-key=abcd1234efgh"], ["--api-key", "abcd1234efgh"]):
+        with pytest.raises(trainpool.InputError, match=f"item {len(args)} is a credential"):
+            script_component("a.py", args=args)
+    script_component("a.py", args=["--token", "{model}", "--pad-token=madeupword0001"])
 
 
 def test_a_secret_is_hidden_wherever_a_stream_is_cut():

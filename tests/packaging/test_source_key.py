@@ -15,6 +15,7 @@ import trainpool
 from tests.rigs import processes, vertex_backend
 from tests.rigs.project import noise, write_files
 from tests.samples.pipelines import IMAGE, config
+from trainpool.components import builder
 
 
 @dsl.component(base_image=IMAGE)
@@ -164,6 +165,15 @@ def test_what_trainpool_itself_keeps_in_the_folder_changes_nothing():
     assert {"a compiled pipeline", "a checkpoint folder"} < set(second.left_out.values())
     Path("big").write_text("other code")
     assert state()[0] != folder
+
+
+def test_a_components_source_leaves_the_config_out_and_keeps_its_fingerprint():
+    write_files("source", {"a.py": ""})
+    without = builder.pack_source("source", [], []).packed
+    write_files("source", {"trainpool.yaml": "target: vertex"})
+    packed = builder.pack_source("source", [], []).packed
+    assert list(packed.archive.files) == ["a.py"]
+    assert packed.ref.fingerprint == without.ref.fingerprint
 
 
 def test_plan_says_what_travels():

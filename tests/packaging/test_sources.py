@@ -148,3 +148,15 @@ def test_too_many_files_are_not_all_counted(monkeypatch):
     write_files("source", {"a.py": "", **{f"images/{n // 10}/{n}.jpg": "" for n in range(200)}})
     with pytest.raises(InputError, match=r'at least 0 B in 31 files.*exclude: \["/images/"\]'):
         list_folder(Path("source"), limited=True)
+
+
+def test_an_ignored_folder_need_not_be_readable(monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("pgdata"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    write_files("source", {".gitignore": "pgdata/", "pgdata/a": ""})
+    # Rights would not stop root.
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list_folder(Path("source")).left_out == {"pgdata/": "git ignores it"}

@@ -72,6 +72,9 @@ def compile(
         if defined.get("defaultValue") != value:
             defined |= {"defaultValue": value, "isOptional": True}
             has_new_defaults = True
+    if has_new_defaults and loaded.header:
+        description = loaded.spec["pipelineInfo"].get("description", "")
+        loaded.header = loading.header_of(loaded.spec, description)
     done = _compiled(loaded, checked, parameters)
     done.refuse_leaks()
     with code_folder.replaced(Path(path), [r.archive for r in done.routes if r.uri and r.archive]):

@@ -1,8 +1,6 @@
 """The core: from a compiled pipeline and a config to a plan, and to the rewritten pipeline."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from trainpool.compiler import leaks, outside_data
 from trainpool.compiler.altered import refuse_altered
@@ -85,16 +83,14 @@ def rewrite(
     refuse_altered(pipeline, [*marks, *selected], parameters, target)
     leaked = leaks.places(pipeline, decisions, parameters)
     router, collector = Router(pipeline, target), CodeCollector()
-    checks: list[Callable[[], None]] = []
+    checks = []
     for decision in decisions:
         carrier = _give_code(decision, collector.collect(decision), target, router)
         if decision.workers:
             name, least = decision.workers.parameter, target.traits.least_workers
             holders = workers_input.connect(decision.task, name)
             if least:
-                checks.append(
-                    partial(workers_input.check_first, pipeline, holders, name, least, carrier)
-                )
+                checks.append((holders, name, least, carrier))
         _set_container(decision, target)
         plans[decision.task] = decision.summary()
     for task, planned in plans.items():
@@ -111,8 +107,8 @@ def rewrite(
         notes += images.unselected_notes(task)
     tasks = [plans[task] for task in pipeline.tasks if task in plans]
     # Last, since new steps make the pipeline list its tasks anew.
-    for add_step in checks:
-        add_step()
+    for check in checks:
+        workers_input.check_first(pipeline, *check)
     changed = router.connect(purpose, parameters) or bool(decisions)
     if target.is_cloud and purpose != "run":
         known = parameters if purpose == "submit" else None

@@ -17,7 +17,7 @@ from typing import Any
 from trainpool.config.text import read_text
 from trainpool.errors import InputError, TrainpoolError, did_you_mean, listing
 from trainpool.ir import files, yaml_guard
-from trainpool.ir.pipeline import Pipeline
+from trainpool.ir.pipeline import Json, Pipeline
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
 # Each is given a pipeline before it is read. `training_component` takes its values then.
@@ -43,7 +43,6 @@ def load(source: Any) -> tuple[Pipeline, Callable[[], str]]:
 
 def from_object(component: Any) -> Pipeline:
     from google.protobuf.json_format import MessageToDict, SerializeToJsonError
-    from kfp.compiler.pipeline_spec_builder import extract_comments_from_pipeline_spec
     from kfp.dsl.base_component import BaseComponent
 
     if not isinstance(component, BaseComponent):
@@ -61,8 +60,15 @@ def from_object(component: Any) -> Pipeline:
             f"infinity or NaN, use a finite number, or None. KFP says: {error}"
         ) from None
     platform = MessageToDict(component.platform_spec)
-    header = extract_comments_from_pipeline_spec(spec, component.description or "")
+    header = header_of(spec, component.description or "")
     return Pipeline(spec, platform if platform.get("platforms") else None, header, component.name)
+
+
+def header_of(spec: Json, description: str) -> str:
+    """The comment that KFP writes at the top, which shows the defaults."""
+    from kfp.compiler.pipeline_spec_builder import extract_comments_from_pipeline_spec
+
+    return str(extract_comments_from_pipeline_spec(spec, description))
 
 
 def _stock_text(component: Any) -> str:

@@ -15,13 +15,24 @@ FIELD = re.compile(r'parseJson\(string_value\)\["(.*)"\]')
 def values_of(task: Task, name: str, parameters: Json) -> list[Any]:
     """There are several where the input is the item of a loop, and none where a task makes it."""
     found: list[Any] = []
+    edit(task, name, parameters, _noting(found))
+    return found
 
+
+def items_of(loop: Task, parameters: Json) -> list[list[Any]]:
+    """The same for the lists that a loop runs over."""
+    found: list[Any] = []
+    if "parameterIterator" in loop.spec:
+        _edit_items(loop, parameters, _noting(found))
+    return found
+
+
+def _noting(found: list[Any]) -> Change:
     def note(value: Any) -> Any:
         found.append(value)
         return value
 
-    edit(task, name, parameters, note)
-    return found
+    return note
 
 
 def edit(task: Task, name: str, parameters: Json, change: Change) -> None:
@@ -39,14 +50,12 @@ def edit(task: Task, name: str, parameters: Json, change: Change) -> None:
         if old is not None and (new := change(old)) != old:
             parameters[outer] = new
     elif outer and dag and outer == dag.spec.get("parameterIterator", {}).get("itemInput"):
-        edit_items(dag, parameters, lambda items: [change(item) for item in items])
+        _edit_items(dag, parameters, lambda items: [change(item) for item in items])
     elif outer and dag:
         edit(dag, outer, parameters, change)
 
 
-def edit_items(loop: Task, parameters: Json, change: Change) -> None:
-    """The same for the list that a loop runs over."""
-
+def _edit_items(loop: Task, parameters: Json, change: Change) -> None:
     def in_list(items: Any) -> Any:
         if not isinstance(items, str):
             return change(items) if isinstance(items, list) else items

@@ -1,29 +1,42 @@
 """Recognise the values and the files that must not leave this machine."""
 
+import codecs
 import re
+from collections.abc import Iterator
 from typing import Any
 
 WITHHELD, HOLDS_A_SECRET = "(hidden)", "it holds a secret"
 # What its issuer's prefix or its form gives away, under any name.
 _ISSUED = re.compile(
-    r"(?<![A-Za-z0-9])(hf_(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{16}|gh[pousr]_[A-Za-z0-9]{30}"
+    r"(?<![A-Za-z0-9])(hf_(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{16,}|gh[pousr]_[A-Za-z0-9]{30}"
     r"|github_pat_\w{20}|glpat-[\w-]{20}|sk-(?=[\w-]*[A-Z])(?=[\w-]*\d)[\w-]{20}|xox[abps]-\d[\w-]{10}"
-    r"|A[KS]IA(?!\w{9}EXAMPLE)[A-Z0-9]{16}|AIza[\w-]{35}|ya29\.[\w-]{20}|wandb_v1_\w{20}"
-    r"|pypi-AgE[\w-]{20}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10})"
+    r"|A[KS]IA[A-Z0-9]{16,}|AIza[\w-]{35}|ya29\.[\w-]{20}|wandb_v1_\w{20}"
+    r"|pypi-AgE[\w-]{20}|AccountKey=[\w+/]{40}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10})"
 )
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\n)")
+# Of such a form too: a manual's example, an alias of a class, and a protein.
+_LOOKALIKE = re.compile(r"xxxxx|XXXXX|EXAMPLE|^hf_\w*(ForCausal|Model|Config|Tokenizer)|^[A-Z]{21}")
+# Not fsspec's github://org:repo@commit, nor an image's tag and digest.
+_URL_LOGIN = re.compile(r"""://(?<!github://)([^/\s:@"']*):([^/\s@"']+)@(?!sha256:)[\w\[$]""")
+# What manuals write for a URL's password, or a port with more text after it.
+_NO_PASSWORD = re.compile(
+    r"(my|the|some)?[_-]?(pass(wd|word|phrase)?|pwd|secret|token)|tiger|foo|bar|..?|\d{2,5}[,;?#].*",
+    re.IGNORECASE,
+)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\[rn])(?![<{$%.])")
 _SECRET_NAME = re.compile(
     r"(token|secret|(?P<chosen>passw(or)?d|passphrase)|credentials?|auth(orization)?|key[_-]data"
     r"|(api|access|account|private|secret)[_-]?key([_-]id)?)$",
     re.IGNORECASE,
 )
+_TOKENIZERS_OWN = re.compile(r"(^|[\W_])([be]os|pad|unk|sep|cls|mask|stop|placeholder).token$")
 # A variable, a template, a tokenizer's token, a path, an address or a stand-in.
 _REFERENCE = re.compile(
-    r"[$<\[{%*/~.].*|\w+://.*|.*(xxx|changeme|example|your[_-]).*|pass(word)?|string|required|\d+",
+    r"([$<\[{*/~.]|%(?![2-7][\da-f])).*|\w+://.*|.*(xxx|changeme|example|your[_-]).*"
+    r"|pass(word)?|string|required|oauth\d",
     re.IGNORECASE,
 )
-_WORDS = re.compile(r"[A-Za-z]+\d{0,2}([-_./: ][A-Za-z]*\d{0,3})+")
+# A number, a call or a subscript, or words.
+_WORDS = re.compile(r"\d+|[A-Za-z_.]{5,}[(\[].*|[A-Za-z]+\d{0,2}([-_./: ][A-Za-z]*\d{0,3})+")
 
 _FILE_NAME = re.compile(
     r"\.env(rc)?(\..*)?|.*\.env|id_(rsa|dsa|ecdsa|ed25519).*|.*\.(pem|key|p12|pfx|ppk|jks|keystore)"
@@ -31,10 +44,23 @@ _FILE_NAME = re.compile(
     r"|vault-token)|(application_default_)?credentials(\.json)?|kaggle\.json",
     re.IGNORECASE,
 )
+_PACKAGE_NAME = re.compile(r"\bcredentials/(?=.*\.py$)")
 _SETTINGS = re.compile(r"[^.]*|\.[^.]*|.*\.(json|ya?ml|toml|ini|cfg|cnf|conf|properties|txt|sh)")
-_SETTING = re.compile(r"""([\w.-]{3,60})["']?[ \t]*[:=][ \t]*["']?([^\s"',}]{6,})""")
-_HINTS = (
-    "hf_ ghp_ gho_ ghu_ ghs_ ghr_ _pat_ glpat- sk- xox AKIA ASIA AIza ya29. wandb_v1 pypi-A eyJ @"
+# The end of a name, and its value. A pattern that starts with a fixed word is quick to look for.
+_ENDINGS = [
+    re.compile(word + r"""[\w-]{0,9}(?=["']?[ \t]*[:=][ \t]*["']?([^\s"',}]{6,}))""")
+    for word in ("token", "secret", "pass", "credential", "auth", "key")
+]
+# Not a part of an address, such as a badge's ?token=.
+_NAME = re.compile(r"(?<![\w.:?&/-])[\w.-]+$")
+_USER = re.compile(r"""user(?<!\wuser)(name)?["']?\s*[:=]""")
+# In Python: a long literal with digits and letters, and the name that it is assigned to.
+_LITERAL = re.compile(r"""= ?\\?["']((?=[\w+/=-]*\d)[\w+/=-]{16,})\\?["']""")
+_ASSIGNED = re.compile(r"""(\w+|login\(key)(\\?["']\]|: str)? ?$""")
+# The patterns are slow, so they see only the lines that have one of these.
+_FORM_HINTS = (
+    *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "_pat_", "glpat-", "sk-", "xox", "AKIA"),
+    *("ASIA", "AIza", "ya29.", "wandb_v1", "pypi-A", "eyJ", "AccountKey="),
 )
 # In a larger file, such a value is more likely a row of data than a way to sign in.
 SMALL_BYTES = 1 << 16
@@ -42,8 +68,16 @@ SEARCHED_BYTES = 1 << 20
 
 
 def has_credential(text: str) -> bool:
-    passwords = (found for found in _URL_PASSWORD.findall(text) if not _REFERENCE.fullmatch(found))
-    return bool(_ISSUED.search(text) or _PRIVATE_KEY.search(text) or any(passwords))
+    return _is_issued(text) or _has_login(text) or bool(_PRIVATE_KEY.search(text))
+
+
+def _is_issued(text: str) -> bool:
+    return any(not _LOOKALIKE.search(found[0]) for found in _ISSUED.finditer(text))
+
+
+def _has_login(text: str) -> bool:
+    passwords = (password for user, password in _URL_LOGIN.findall(text) if password != user)
+    return not all(_REFERENCE.fullmatch(p) or _NO_PASSWORD.fullmatch(p) for p in passwords)
 
 
 def is_credential(name: str, value: str) -> bool:
@@ -51,12 +85,14 @@ def is_credential(name: str, value: str) -> bool:
     if has_credential(value):
         return True
     named, value = _SECRET_NAME.search(name), re.sub(r"^(Bearer|Basic) ", "", value)
-    if named and re.match(r"(hf|gh[pousr])_\w{8}", value):
+    if not named or _TOKENIZERS_OWN.search(name.lower()) or _REFERENCE.fullmatch(value):
+        return False
+    if re.match(r"(hf|gh[pousr])_[A-Za-z0-9]{8}", value):
         return True
-    if not named or len(value) < 6 or _REFERENCE.fullmatch(value) or _WORDS.fullmatch(value):
+    if len(value) < 6 or " " in value or _WORDS.fullmatch(value):
         return False
     is_mixed = re.search(r"\d", value) and re.search("[A-Za-z]", value)
-    return bool(named["chosen"] or is_mixed or len(value) >= 24) and " " not in value
+    return bool(named["chosen"] or is_mixed or len(value) >= 24)
 
 
 def without_credentials(value: Any, name: str = "") -> Any:
@@ -69,27 +105,43 @@ def without_credentials(value: Any, name: str = "") -> Any:
 
 
 def by_name(name: str) -> str | None:
-    return "it may hold secrets" if any(map(_FILE_NAME.fullmatch, name.split("/"))) else None
+    # A Python package of that name is code, and its files are judged by their contents.
+    parts = _PACKAGE_NAME.sub("", name).split("/")
+    return "it may hold secrets" if any(map(_FILE_NAME.fullmatch, parts)) else None
 
 
 def by_contents(name: str, head: bytes) -> str | None:
     """`head` is the file's first SEARCHED_BYTES."""
-    text, name = head.decode("latin-1"), name.rpartition("/")[2].lower()
+    name = name.rpartition("/")[2].lower()
+    # PowerShell's `>` writes UTF-16.
+    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = head.decode("utf-16" if is_wide else "latin-1", "replace")
     if _PRIVATE_KEY.search(text):
         return "it holds a private key"
-    if len(head) > SMALL_BYTES and not name.endswith((".py", ".ipynb")):
+    if name.endswith((".py", ".ipynb")):
+        pairs = _assignments(text)
+    elif len(head) > SMALL_BYTES:
         return None
-    # The patterns are slow, so they see only the lines that may match.
-    hints = [hint for hint in _HINTS.split() if hint in text and (hint != "@" or "://" in text)]
+    else:
+        pairs = _settings(text) if _SETTINGS.fullmatch(name) else iter(())
+    hints = [hint for hint in _FORM_HINTS if hint in text]
     lines = [line for line in text.splitlines() for hint in hints if hint in line] if hints else []
-    is_found = any(map(has_credential, lines))
-    if not is_found and _SETTINGS.fullmatch(name):
-        # Kaggle and others call it only the key of a user.
-        has_user = re.search(r"""\buser(name)?["']?\s*[:=]""", text)
-        pairs = (
-            ("api_key" if k == "key" and has_user else k, v) for k, v in _SETTING.findall(text)
-        )
-        is_found = any(
-            is_credential(key, value) for key, value in pairs if _SECRET_NAME.search(key)
-        )
-    return HOLDS_A_SECRET if is_found else None
+    is_found = _has_login(text) or any(map(_is_issued, lines))
+    is_named = any(is_credential(key, value) for key, value in pairs if _SECRET_NAME.search(key))
+    return HOLDS_A_SECRET if is_found or is_named else None
+
+
+def _settings(text: str) -> Iterator[tuple[str, str]]:
+    folded = text.lower()
+    has_user = _USER.search(folded)
+    for found in (found for ending in _ENDINGS for found in ending.finditer(folded)):
+        if name := _NAME.search(folded, max(found.start() - 60, 0), found.end()):
+            # Kaggle and others call it only the key of a user.
+            is_users_key = name[0] == "key" and has_user
+            yield "api_key" if is_users_key else name[0], text[slice(*found.span(1))]
+
+
+def _assignments(text: str) -> Iterator[tuple[str, str]]:
+    for found in _LITERAL.finditer(text):
+        if name := _ASSIGNED.search(text, max(found.start() - 60, 0), found.start()):
+            yield name[1].replace("login(key", "api_key"), found[1]

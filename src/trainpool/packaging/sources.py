@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -252,9 +253,12 @@ class _Walk:
             name += real[len(self._root) :]
         if not entry.is_file() and (not entry.is_dir() or real in scope.above):
             return "not a file"
-        return credentials.by_name(name)
+        is_package = entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py")
+        return credentials.by_name(f"{name}/__init__.py" if is_package else name)
 
 
 def _is_empty(folder: str) -> bool:
-    with os.scandir(folder) as entries:
+    # Such as a database's folder that a container has made. Nothing in it would be copied.
+    with contextlib.suppress(PermissionError), os.scandir(folder) as entries:
         return all(entry.name in _LITTER for entry in entries)
+    return False

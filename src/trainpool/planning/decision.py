@@ -62,11 +62,15 @@ class Decision:
             return self.place(key.replace("worker_pool.", "primary_pool."))
         return f"{self.origins[found] if found else f'task {self.task.path}'}: {key}"
 
+    def shown_values(self) -> dict[str, Any]:
+        """A secret's name stands under a key such as HF_TOKEN, so only its form can tell."""
+        return {
+            key: without_credentials(value, "" if key.startswith("secret_env.") else key)
+            for key, value in self.values.items()
+        }
+
     def summary(self) -> TaskPlan:
-        env = {name: without_credentials(value, name) for name, value in self.settings.env.items()}
-        settings = {**self.values, **{f"env.{name}": value for name, value in env.items()}}
-        if "fallbacks" in settings:
-            settings["fallbacks"] = without_credentials(settings["fallbacks"])
+        settings = self.shown_values()
         notes, warnings = list(self.notes), list(self.warnings)
         for number, other in self.fallbacks.items():
             notes += [f"fallback {number}: {n}" for n in other.notes if n not in self.notes]
@@ -82,7 +86,7 @@ class Decision:
             launcher=self.settings.launcher,
             image=self.image,
             pools=self.pools,
-            env=env,
+            env=without_credentials(self.settings.env),
             settings=settings,
             origins=self.origins,
             # Two pools may give the same one.

@@ -114,14 +114,7 @@ class _Model:
     def _iterations(self, task: Task) -> int:
         if not task.is_loop:
             return 1
-        lengths: list[int] = []
-
-        def note(items: list[object]) -> list[object]:
-            lengths.append(len(items))
-            return items
-
-        if "parameterIterator" in task.spec:
-            values.edit_items(task, self.parameters, note)
+        lengths = list(map(len, values.items_of(task, self.parameters)))
         if not lengths:
             self.open_loops.append(task.path)
         return max(lengths, default=1)
