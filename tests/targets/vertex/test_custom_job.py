@@ -4,7 +4,7 @@ from kfp import compiler, dsl, kubernetes
 import trainpool
 from tests.rigs.vertex_backend import compile_to_ir, container_of, parse_job, payload_of, read_ir
 from tests.samples.pipelines import planned, simple, train, with_task
-from trainpool.targets.vertex import machines
+from trainpool.planning import machines
 
 SELECT = {"enabled_for_node_names": "train"}
 NETWORK = "projects/1/global/networks/n"
