@@ -1,6 +1,7 @@
 """Check pools against the table of Vertex machines, and choose a machine where none is named."""
 
 import difflib
+import functools
 import re
 from dataclasses import replace
 
@@ -206,6 +207,7 @@ def _choose_machine(decision: Decision, key: str, pool: Pool, known_gpu: bool) -
     return pool
 
 
+@functools.cache
 def _smallest(pool: Pool) -> Machine | None:
     order = machines.table()["automatic"]
 
