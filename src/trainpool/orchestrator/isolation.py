@@ -12,6 +12,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from trainpool.runtime.group.supervisor import Command
+from trainpool.runtime.system import site_hook
 from trainpool.targets.execution import REHEARSED
 
 # These stand for what the image has.
@@ -23,16 +24,11 @@ _OF_THE_MACHINE = re.compile(
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(HOME|DEVICE_ORDER)|HF_(ENDPOINT|HUB_OFFLINE)"
     r"|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
 )
-_SITE = """\
+_HIDE = """\
 import sys
-hidden = {hidden!r}
-sys.path[:] = [at for at in sys.path if at.removesuffix(".finder.__path_hook__") not in hidden]
-sys.meta_path[:] = [f for f in sys.meta_path if getattr(f, "__module__", "") not in hidden]
-own = sys.modules.pop(__name__)
-try:
-    __import__(__name__)
-except ImportError:
-    sys.modules[__name__] = own
+def start(hidden):
+    sys.path[:] = [at for at in sys.path if at.removesuffix(".finder.__path_hook__") not in hidden]
+    sys.meta_path[:] = [f for f in sys.meta_path if getattr(f, "__module__", "") not in hidden]
 """
 
 
@@ -43,9 +39,7 @@ def isolated(command: Command, record: Path, packages: Collection[str]) -> Comma
     wanted = {canonicalize_name(name) for name in [*packages, *_IN_THE_IMAGE]}
     hidden = [each for name, ways in _editable().items() if name not in wanted for each in ways]
     if hidden:
-        (own := record / ".site").mkdir()
-        (own / "sitecustomize.py").write_text(_SITE.format(hidden=[*hidden, str(own)]), "utf-8")
-        path.insert(0, str(own))
+        path.insert(0, site_hook.install(str(record / ".site"), _HIDE, hidden))
     (record / "work").mkdir()
     env = {name: value for name, value in command.env.items() if _OF_THE_MACHINE.fullmatch(name)}
     env |= {**_new_home(record / ".home", command.env), "PYTHONPATH": os.pathsep.join(path)}
@@ -70,5 +64,7 @@ def _editable() -> dict[str, list[str]]:
         if origin.get("dir_info", {}).get("editable"):
             own = found[canonicalize_name(each.name)] = []
             for file in (file for file in each.files or [] if file.suffix in (".pth", ".py")):
-                own += [file.stem, *file.read_text().splitlines() * (file.suffix == ".pth")]
+                own.append(file.stem)
+                if file.suffix == ".pth":
+                    own += file.read_text().splitlines()
     return found

@@ -45,7 +45,7 @@ from trainpool.runtime.step.workload import USED
 from trainpool.runtime.system.processes import heeding_signals, on_stop_signal
 from trainpool.targets import get_target
 from trainpool.targets.client import described
-from trainpool.targets.execution import Execution, Running
+from trainpool.targets.execution import Execution, Running, with_site_hook
 
 _LOG = logging.getLogger("trainpool")
 
@@ -338,9 +338,7 @@ class _Orchestrator:
     def _watching_files(self, command: Command, record: Path) -> Command:
         """A selected task's replicas do this themselves."""
         log, own = str(record / "outputs" / f"{USED}0"), [str(self._folder.home)]
-        site = file_use.install(str(record / ".file-use"), log, own, {})
-        path = os.pathsep.join(filter(None, [site, command.env.get("PYTHONPATH")]))
-        return replace(command, env={**command.env, "PYTHONPATH": path})
+        return with_site_hook(command, file_use.install(str(record / ".file-use"), log, own, {}))
 
     def _run_level(self, record: Path) -> dict[str, str]:
         run = f"{self._pipeline.name}-{self._folder.path.name}"

@@ -17,7 +17,7 @@ from trainpool.runtime.group.local import share_gpus
 from trainpool.runtime.group.supervisor import Command, Supervisor
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step import install
-from trainpool.runtime.system import network, processes
+from trainpool.runtime.system import network, processes, site_hook
 from trainpool.targets import endpoints, mounts
 
 # In the variables of a task that is rehearsed.
@@ -69,6 +69,11 @@ def on_this_machine(
                 commands[index] = mounts.mounted(_fenced(command, execution, address), own, record)
         restarts = plan.settings.get("max_restarts", 0) if plan else 0
         yield Supervisor(task.name, commands, str(record), execution.emit, restarts)
+
+
+def with_site_hook(command: Command, folder: str) -> Command:
+    path = site_hook.search_path(folder, command.env.get("PYTHONPATH"))
+    return replace(command, env={**command.env, "PYTHONPATH": path})
 
 
 def _guarded(task: Task, command: Command) -> Command:

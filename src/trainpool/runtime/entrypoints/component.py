@@ -18,6 +18,7 @@ from ..specs.task import HIDDEN, unpack
 from ..step import file_use, kept_files, links
 from ..step.placeholders import artifacts_in, local_path
 from ..step.project import Project
+from ..system import site_hook
 from ..system.logs import warn
 
 
@@ -39,9 +40,8 @@ def _run(scratch: str, refs: str, command: list[str]) -> int:
     kept = kept_files.KeptFiles(project, kept_files.destination(project, given["outputs"]), 0)
     site = os.path.join(scratch, "site")
     watching = file_use.install(site, None, [], project.absent) if project.absent else None
-    import_path = filter(None, [watching, *project.import_path, os.environ.get("PYTHONPATH")])
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(import_path)}
-    child = subprocess.Popen(command, env=env, cwd=project.folder)
+    path = site_hook.search_path(watching, *project.import_path, os.environ.get("PYTHONPATH"))
+    child = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}, cwd=project.folder)
     signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
     code = child.wait()
     if code == 0:

@@ -23,7 +23,7 @@ from .. import variables
 from ..errors import Problem
 from ..group.supervisor import Command, Supervisor
 from ..step import install
-from ..system import network, processes, transfer
+from ..system import network, processes, site_hook, transfer
 from ..system.logs import write
 
 # Whatever a login script printed before this is skipped.
@@ -152,7 +152,7 @@ class _Host:
         path = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
         env = {**os.environ, "PATH": os.pathsep.join(path), **env}
         if library := env.pop(variables.LIBRARY, None):
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [library, env.get("PYTHONPATH")]))
+            env["PYTHONPATH"] = site_hook.search_path(library, env.get("PYTHONPATH"))
         command = Command([*processes.module_command(f"entrypoints.{entry}"), *arguments], env)
         record = os.path.join(self._scratch, "record")
         os.mkdir(record)

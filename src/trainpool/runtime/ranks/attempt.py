@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import variables
 from ..specs.workload import ReplicaSpec
-from ..system import processes
+from ..system import processes, site_hook
 from ..system.logs import Pump, Stream, write
 from ..system.secrets import hidden_text
 from . import exchanges, exec_rank, hangs, probe
@@ -54,9 +54,8 @@ class Attempt:
         self._cwd = cwd
         self._first = first
         self._folder = os.path.join(spec.scratch, f"attempt-{number}")
-        os.makedirs(os.path.join(self._folder, "site"))
-        for module, name in ((probe, "sitecustomize"), (exchanges, probe.EXCHANGES)):
-            shutil.copyfile(str(module.__file__), os.path.join(self._folder, "site", f"{name}.py"))
+        self._site = site_hook.install(os.path.join(self._folder, "site"), probe)
+        shutil.copyfile(exchanges.__file__, f"{self._site}/{probe.EXCHANGES}.py")
         self._streams = [self._lay_out(local_rank, env) for local_rank, env in enumerate(envs)]
         self._pump = Pump([stream for pair in self._streams for stream in pair])
         self._metrics = None if first else MetricsLog(os.path.join(self._folder, "0.metrics"))
@@ -184,9 +183,8 @@ class Attempt:
     def _lay_out(self, local_rank: int, env: Mapping[str, str]) -> tuple[Stream, Stream]:
         spec, rank = self._spec, self._first + local_rank
         stem = os.path.join(self._folder, str(local_rank))
-        path = [os.path.join(self._folder, "site"), env.get("PYTHONPATH", "")]
-        own = {**env, probe.STEM: stem, "PYTHONPATH": os.pathsep.join(filter(None, path))}
-        own[variables.METRICS_LOG] = f"{stem}.metrics"
+        own = {**env, probe.STEM: stem, variables.METRICS_LOG: f"{stem}.metrics"}
+        own["PYTHONPATH"] = site_hook.search_path(self._site, env.get("PYTHONPATH"))
         if spec.policy.hang_timeout_s:
             own[probe.INTERVAL] = str(min(1.0, spec.policy.hang_timeout_s / 10))
         with open(f"{stem}.json", "w") as file:

@@ -1,11 +1,10 @@
 """Keep torch's TCPStore on loopback: it listens on every interface, whatever host it is given.
 
-Installed as a `sitecustomize` in the ranks' Python, where the whole group is on one machine.
+A site hook in the ranks' Python, where the whole group is on one machine.
 """
 
 from __future__ import annotations
 
-import os
 import sys
 
 TYPE_CHECKING = False  # Importing typing would slow every start.
@@ -63,14 +62,5 @@ def _bound(host: object, port: Any) -> Any:
         return None
 
 
-if __name__ == "sitecustomize":
+def start() -> None:
     sys.meta_path.insert(0, _Watcher())
-    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    _this = sys.modules.pop(__name__)
-    try:
-        __import__(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, _this)

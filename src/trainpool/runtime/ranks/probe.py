@@ -1,6 +1,6 @@
 """Report on a rank from inside it, with no change to the user's code.
 
-Installed as `sitecustomize` in the ranks' Python. It leaves files that start with the stem in
+A site hook in the ranks' Python. It leaves files that start with the stem in
 $_TRAINPOOL_PROBE: `.pid`; `.raised` for an uncaught exception; among several ranks `.state`
 and `.waits`; and, where hangs are watched for, `.progress`, `.collectives`
 and `.stack`.
@@ -130,7 +130,8 @@ def _sample_waits(stem: str, sampling: Any) -> None:
                 return
             cost_s += (time.thread_time() - since - cost_s) / 50
         if gloo != last:
-            strict += unsure * (gloo[0] == last[0])
+            if gloo[0] == last[0]:
+                strict += unsure
             last, sure, unsure = gloo, gloo[1] == last[1], 0
         overlapped |= gloo[0] - gloo[1] > 1
         # Time in which this thread could not run is not counted: a rank that waits frees the GIL.
@@ -170,7 +171,10 @@ def _report_progress(stem: str, interval_s: float) -> None:
         time.sleep(interval_s)
 
 
-def _install(stem: str) -> None:
+def start() -> None:
+    stem = os.environ.get(STEM, "")
+    if not os.path.isdir(os.path.dirname(stem)):
+        return
     # Only the first Python below the launcher is the rank; later ones are its helpers.
     first = os.environ.setdefault(_TAKEN, str(os.getpid())) == str(os.getpid())
     if first:
@@ -187,22 +191,3 @@ def _install(stem: str) -> None:
             # SIGURG is ignored by default, and faulthandler answers even while the GIL is held.
             stack = os.open(f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             faulthandler.register(signal.SIGURG, stack, all_threads=True)
-
-
-def _run_shadowed_sitecustomize() -> None:
-    folder = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != folder]
-    this = sys.modules.pop(__name__)
-    try:
-        __import__(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, this)
-
-
-if __name__ == "sitecustomize":
-    if os.path.isdir(os.path.dirname(os.environ.get(STEM, ""))):
-        _install(os.environ[STEM])
-    _run_shadowed_sitecustomize()

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import glob
 import json
-import os
-import shutil
 import sys
 from collections.abc import Mapping
 
 from .. import variables
 from ..specs.workload import Environment, ReplicaSpec
-from ..system import network
+from ..system import network, site_hook
 from ..system.channel import Message
 from . import loopback, probe
 
@@ -52,15 +50,9 @@ def for_replica(spec: ReplicaSpec, inherited: Mapping[str, str]) -> dict[str, st
 
 def _may_have_accelerator(env: Mapping[str, str]) -> bool:
     """In doubt it may: to leave one idle is worse than a warning."""
-    devices = _OTHER_DEVICES + _GPUS * (env.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"))
+    are_gpus_hidden = env.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    devices = _OTHER_DEVICES if are_gpus_hidden else _OTHER_DEVICES + _GPUS
     return sys.platform != "linux" or any(glob.glob(f"/dev/{name}") for name in devices)
-
-
-def _loopback_site(scratch: str) -> str:
-    folder = os.path.join(scratch, "loopback")
-    os.makedirs(folder, exist_ok=True)
-    shutil.copyfile(loopback.__file__, os.path.join(folder, "sitecustomize.py"))
-    return folder
 
 
 def for_attempt(
@@ -69,12 +61,12 @@ def for_attempt(
     """One mapping for each rank of this replica."""
     index, inherited = spec.topology.index, environment.variables
     is_here = all(map(network.is_loopback, start["hosts"]))
-    site = _loopback_site(spec.scratch) if is_here else None
-    import_path = filter(None, [site, *environment.import_path, inherited.get("PYTHONPATH")])
+    site = site_hook.install(f"{spec.scratch}/loopback", loopback) if is_here else None
+    import_path = [site, *environment.import_path, inherited.get("PYTHONPATH")]
     env = {
         "TORCHELASTIC_RESTART_COUNT": str(start["attempt"]),
         "TORCHELASTIC_MAX_RESTARTS": str(spec.policy.max_restarts),
-        "PYTHONPATH": ":".join(import_path),
+        "PYTHONPATH": site_hook.search_path(*import_path),
     }
     # Gloo advertises whatever this replica's name resolves to, which peers may not reach.
     interface = network.interface_of(start["hosts"][index])

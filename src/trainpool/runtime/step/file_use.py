@@ -1,7 +1,7 @@
 """See, from inside a task's Pythons, which files its code looks for, reads and writes.
 
-`install` makes a `sitecustomize` of this file, so it imports nothing of trainpool's, and at the
-start nothing that Python has not loaded already.
+`install` makes a site hook of this file, so at the start it imports nothing that Python has not
+loaded already.
 """
 
 from __future__ import annotations
@@ -38,10 +38,9 @@ def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]
     `log` gets a line for each file outside the folders `own`. `absent` has, for each copy of a
     source, the remedies for the files that were left out, or the folder that has them all.
     """
-    os.makedirs(folder)
-    with open(__file__) as source, open(os.path.join(folder, "sitecustomize.py"), "w") as file:
-        file.write(f"{source.read()}\n_start({log!a}, {[*own, folder]!a}, {absent!a})\n")
-    return folder
+    from ..system import site_hook
+
+    return site_hook.install(folder, sys.modules[__name__], log, [*own, folder], absent)
 
 
 def refusal(folder: str) -> str:
@@ -246,7 +245,7 @@ def _remedy(name: str, names: Any) -> str:
     return str(next((names[each] for each in (name, *folders) if each in names), ""))
 
 
-def _start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
+def start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
     watcher = _Watcher(log, own, absent)
     for name in ("stat", "access"):
         original = getattr(os, name)
@@ -257,12 +256,3 @@ def _start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
     sys.addaudithook(watcher.audit)
     if absent:
         sys.meta_path.append(watcher)
-    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    this = sys.modules.pop(__name__)
-    try:
-        __import__(__name__)
-    except ModuleNotFoundError as error:
-        if error.name != __name__:
-            raise
-    finally:
-        sys.modules.setdefault(__name__, this)

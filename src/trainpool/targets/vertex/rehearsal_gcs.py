@@ -15,36 +15,30 @@ from pathlib import Path
 from trainpool.errors import listing
 from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.specs.verdict import Verdict
+from trainpool.runtime.system import site_hook
 from trainpool.targets import mounts
-from trainpool.targets.execution import Execution, Running
+from trainpool.targets.execution import Execution, Running, with_site_hook
 
 _LOG = logging.getLogger("trainpool")
 _REMEDY = 'Where a path is needed, use the bucket\'s mount: uri.replace("gs://", "/gcs/", 1).'
 _NOT_FOUND = re.compile(r"No such file|not exist|nonexistent|non-existent|NotFound", re.IGNORECASE)
 _FOLDERS = ".uri-folders"
 # Notes where such folders are made, since ranks may change their working directory.
-_SITE = """\
+_NOTE = """\
 import os, sys
-def note(event, arguments):
-    if event == "os.mkdir" and os.path.basename(os.fsdecode(arguments[0])) == "gs:":
-        with open({record!r}, "ab") as file:
-            file.write(os.fsencode(os.path.abspath(arguments[0])) + b"\\0")
-sys.addaudithook(note)
-sys.path.remove(os.path.dirname(__file__))
-own = sys.modules.pop(__name__)
-try:
-    __import__(__name__)
-except ImportError:
-    sys.modules[__name__] = own
+def start(record):
+    def note(event, arguments):
+        if event == "os.mkdir" and os.path.basename(os.fsdecode(arguments[0])) == "gs:":
+            with open(record, "ab") as file:
+                file.write(os.fsencode(os.path.abspath(arguments[0])) + b"\\0")
+    sys.addaudithook(note)
 """
 
 
 def with_output_directory(commands: list[Command], uri: str, execution: Execution) -> list[Command]:
     """For a job with `base_output_directory`, whose AIP_* variables are URIs under it."""
-    site = execution.record / ".uri-site"
-    site.mkdir()
-    text = _SITE.format(record=str(execution.record / _FOLDERS))
-    (site / "sitecustomize.py").write_text(text, "utf-8")
+    record = execution.record
+    site = site_hook.install(str(record / ".uri-site"), _NOTE, str(record / _FOLDERS))
     folder = execution.home / "gcs"
     (folder / uri.split("/")[2]).mkdir(parents=True, exist_ok=True)
     if mounts.are_allowed() or os.path.realpath("/gcs") == os.path.realpath(folder):
@@ -55,12 +49,7 @@ def with_output_directory(commands: list[Command], uri: str, execution: Executio
             "To rehearse it, run: sudo ln -s %s /gcs",
             *(execution.task.name, folder),
         )
-
-    def changed(command: Command) -> Command:
-        path = os.pathsep.join(filter(None, [str(site), command.env.get("PYTHONPATH")]))
-        return replace(command, env={**command.env, "PYTHONPATH": path})
-
-    return list(map(changed, commands))
+    return [with_site_hook(command, site) for command in commands]
 
 
 @dataclass(frozen=True, eq=False)
