@@ -64,6 +64,7 @@ def test_each_way_of_looking_stops(code, name):
 def test_what_is_known_to_be_absent_or_is_the_codes_own_stops_nothing():
     names = [*list(IGNORED)[3:], "shards", "never/was.txt"]
     own = "open('b', 'w'); shutil.copy('b', 'meta.pkl'); os.remove('meta.pkl'); open('meta.pkl')"
+    own = f"pathlib.Path('meta.pkl').resolve(); {own}"
     assert not refusal(f"list(map(os.path.exists, {names})); glob.glob('**/*.py'); {own}")
 
 

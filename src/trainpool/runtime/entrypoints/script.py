@@ -89,7 +89,7 @@ class _Workload:
         self._script, self._scratch = script, scratch
         self._used = os.path.join(scratch, "used")
         self._training: Training | None = None
-        self._site = ""
+        self._site = self._trainings = ""
 
     def prepare(self) -> Environment:
         script, absent = self._script, {}
@@ -102,20 +102,23 @@ class _Workload:
                 absent[os.getcwd()] = json.load(file)
         own, log = [self._scratch], None
         if script.checkpoint_dir:
-            own, log = [*own, checkpoint_dir.mounted(script.checkpoint_dir)], self._used
+            home = checkpoint_dir.mounted(script.checkpoint_dir)
+            self._trainings = os.path.join(home, script.name)
+            own, log = [*own, self._trainings], self._used
         self._site = file_use.install(os.path.join(self._scratch, "site"), log, own, absent)
         return Environment(sys.executable, dict(os.environ), [self._site])
 
     def checkpoints(self) -> Checkpoints | None:
         script = self._script
-        if script.checkpoint_dir:
-            from ..step.checkpoint_dir import Training, mounted
+        if self._trainings:
+            from ..step.checkpoint_dir import Training
             from ..step.checkpoint_key import Key
 
-            home = os.path.join(mounted(script.checkpoint_dir), script.name)
             key = Key(script.key, script.key, {"its arguments": script.key})
             values = {f"argument {n}": word for n, word in enumerate(script.arguments) if n}
-            self._training = Training(home, key, values, script.run, script.run)
+            self._training = Training(
+                self._trainings, key, values, script.run, script.run, self._used
+            )
             return self._training.checkpoints
         if script.own_checkpoints:
             os.makedirs(script.own_checkpoints, exist_ok=True)
@@ -130,7 +133,8 @@ class _Workload:
         return file_use.refusal(self._site)
 
     def command(self, rank: int, folder: str) -> list[str]:
-        return [*[sys.executable, "-u"] * self._script.is_python, *self._script.arguments]
+        python = [sys.executable, "-u"] if self._script.is_python else []
+        return [*python, *self._script.arguments]
 
     def after_attempt(self, has_succeeded: bool) -> None:
         """A script runs in the user's own folder, where nothing is deleted."""
@@ -142,10 +146,6 @@ class _Workload:
 
     def clean_up(self) -> None:
         if self._training:
-            from ..step.sameness import Used
-
-            with contextlib.suppress(OSError):
-                self._training.note(Used.from_logs([self._used]))
             self._training.release()
 
 

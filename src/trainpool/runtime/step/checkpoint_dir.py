@@ -7,6 +7,7 @@ import glob
 import itertools
 import json
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from .. import variables
 from ..specs.workload import Checkpoints
 from ..system import claims
 from ..system.logs import say, warn
+from ..system.processes import in_thread
 from . import sameness
 from .checkpoint_key import Key
 from .file_use import UNKNOWN
@@ -21,6 +23,7 @@ from .placeholders import local_path
 
 # The bundled trainers take this file for a sign that the folder outlasts the execution.
 _RECORD, _FORMAT = ".trainpool-inputs.json", 2
+_NOTE_EVERY_S = 5.0
 
 
 class Training:
@@ -32,9 +35,12 @@ class Training:
     """
 
     def __init__(
-        self, home: str, key: Key, values: Mapping[str, Any], run: str, execution: str
+        self, home: str, key: Key, values: Mapping[str, Any], run: str, execution: str, log: str
     ) -> None:
-        """`values` may name files. `run` is the same for a run and its retries."""
+        """`values` may name files, and `log` is that of `file_use`.
+
+        `run` is the same for a run and its retries.
+        """
         self._key, self._values, self._run, self._execution = key, values, run, execution
         self._behind = sameness.behind(values)
         wanted, first = os.path.join(home, key.name), os.path.join(home, key.first_name)
@@ -46,42 +52,53 @@ class Training:
             warn(f"checkpoints start afresh in {wanted}. {_difference(home, key)}")
         self.checkpoints = self._claim(wanted)
         old = _record(self.checkpoints.folder)
-        self._fields = {
-            "version": _FORMAT,
-            "key": key.name,
-            "parts": key.parts,
-            "behind": old.get("behind", self._behind),
-            "read": old.get("read", {}),
-            "run": run,
-            "execution": execution,
-            "finished": False,
-        }
-        self._save()
-
-    def note(self, used: sameness.Used) -> None:
-        """A path that the task writes to is not what it trains on."""
-        behind, read = self._fields["behind"], self._fields["read"]
-        own = {name for name, value in self._values.items() if used.wrote_to(value)}
-        self._fields["behind"] = {name: state for name, state in behind.items() if name not in own}
-        self._fields["read"] = {p: s for p, s in {**used.read, **read}.items() if not used.has(p)}
-        self._save()
+        self._at_start = {"behind": old.get("behind", self._behind), "read": old.get("read", {})}
+        self._fields = {"version": _FORMAT, "key": key.name, "parts": key.parts, **self._at_start}
+        self._log, self._noted_bytes = log, 0
+        self._saving, self._released = threading.Lock(), threading.Event()
+        self._save(run=run, execution=execution, finished=False)
+        self._follower = in_thread(self._follow)
 
     def finish(self) -> None:
-        self._fields["finished"] = True
-        self._save()
+        self._save(finished=True)
 
     def release(self) -> None:
+        self._released.set()
+        self._follower.join()
         claims.release(str(self.checkpoints.witness))
 
-    def _save(self) -> None:
+    def _follow(self) -> None:
+        """As it goes, since the training that needs resuming is often one that was killed."""
+        is_last = False
+        while not is_last:
+            is_last = self._released.wait(_NOTE_EVERY_S)
+            with contextlib.suppress(OSError):
+                if (size := os.path.getsize(self._log)) != self._noted_bytes:
+                    self._note(sameness.Used.from_logs([self._log]))
+                    self._noted_bytes = size
+
+    def _note(self, used: sameness.Used) -> None:
+        """A path that the task writes to is not what it trains on."""
+        behind, read = self._at_start["behind"], {**used.read, **self._at_start["read"]}
+        own = {name for name, value in self._values.items() if used.wrote_to(value)}
+        self._save(
+            behind={name: state for name, state in behind.items() if name not in own},
+            read={path: state for path, state in read.items() if not used.has(path)},
+        )
+
+    def _save(self, **changed: Any) -> None:
         path = os.path.join(self.checkpoints.folder, _RECORD)
-        with open(f"{path}.new", "w") as file:
-            json.dump(self._fields, file)
-        os.replace(file.name, path)
+        with self._saving:
+            self._fields.update(changed)
+            with open(f"{path}.new", "w") as file:
+                json.dump(self._fields, file)
+            os.replace(file.name, path)
 
     def _claim(self, wanted: str) -> Checkpoints:
         twins = sorted(glob.glob(f"{glob.escape(wanted)}-[0-9]*"), key=lambda at: (len(at), at))
         old = [folder for folder in (wanted, *twins) if os.path.isdir(folder)]
+        # A restart or a retry goes back to its own, though an earlier one may be free by now.
+        old.sort(key=lambda folder: _record(folder).get("run") != self._run)
         numbered = (f"{wanted}-{number}" for number in itertools.count(2))
         new = (folder for folder in itertools.chain([wanted], numbered) if folder not in old)
         passed = ""
@@ -105,6 +122,8 @@ class Training:
         # A platform has restarted the job, or admitted it again.
         if not old or old.get("execution") == self._execution:
             return ""
+        if old.get("is_damaged"):
+            return "has a damaged record"
         if old.get("version", 1) > _FORMAT:
             return "is of a newer trainpool"
         is_same_run = old.get("run") == self._run
@@ -137,25 +156,27 @@ def mounted(folder: str) -> str:
 
 
 def _record(folder: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, _RECORD)) as file:
-        return dict(json.load(file))
-    return {}
+    try:
+        with open(os.path.join(folder, _RECORD)) as file:
+            return dict(json.load(file))
+    except FileNotFoundError:
+        return {}
+    except (TypeError, ValueError):
+        return {"is_damaged": True}
 
 
 def _difference(home: str, key: Key) -> str:
     """From the folder beside it that is most alike, and among those the newest."""
 
     def changes(folder: str) -> list[str]:
-        old = _record(folder).get("parts")
-        return (
-            [
-                f"{name} ({old[name]}, now {new})" if isinstance(new, (int, float)) else name
-                for name, new in key.parts.items()
-                if old.get(name, new) != new
-            ]
-            if old
-            else []
-        )
+        old = {}
+        with contextlib.suppress(OSError):
+            old = _record(folder).get("parts", {})
+        return [
+            f"{name} ({old[name]}, now {new})" if isinstance(new, (int, float)) else name
+            for name, new in key.parts.items()
+            if old.get(name, new) != new
+        ]
 
     folders = sorted(glob.glob(f"{glob.escape(home)}/*"), key=os.path.getmtime, reverse=True)
     nearest = min(folders or [home], key=lambda folder: len(changes(folder)) or 1000)

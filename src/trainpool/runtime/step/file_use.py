@@ -21,15 +21,20 @@ WRITTEN, UNKNOWN = "written", "unknown"
 REFUSAL = "refusal"
 # For each process. Past the first two, files are known by their sizes and times.
 _HASHED_BYTES, _HASHED_FILES, _MOST_FILES = 16 << 20, 1000, 20_000
+# For all together, since a data loader starts new workers for each epoch.
+_MOST_LOGGED = 8 << 20
 _SYSTEM = (
     *("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/bin/", "/lib/", "/lib64/"),
     *("/usr/bin/", "/usr/lib", "/usr/share/", "/usr/local/cuda"),
 )
-_CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.truncate": 0, "os.rename": 1, "os.link": 1}
+# Which argument is the path. The last one is the folder that it starts from, or -1.
+_CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.rename": 1, "os.link": 1}
 _EVENTS = {
-    *(*_CHANGES, "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen", "os.exec"),
-    *("glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
+    *(*_CHANGES, "open", "os.truncate", "os.listdir", "os.scandir", "sqlite3.connect"),
+    *("subprocess.Popen", "os.exec", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
 }
+# These ask for a folder or for a full name, and so for no file to read.
+_NO_READERS = ("isdir", "is_dir", "resolve")
 
 
 def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]) -> str:
@@ -49,6 +54,10 @@ def refusal(folder: str) -> str:
         return ""
     with open(f"{folder}/{REFUSAL}", errors="replace") as file:
         return file.read()
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def state_of(path: str, kind: str) -> str:
@@ -79,10 +88,9 @@ class _Watched:
 
     def __call__(self, path: Any, *args: Any, **options: Any) -> Any:
         caller, is_other = sys._getframe().f_back, False
-        # To ask for a folder, or for the place of a copy, is to ask for no file to read.
         for frame in filter(None, (caller, caller and caller.f_back)):
             code = frame.f_code
-            is_other |= code.co_name == "isdir" or code.co_filename.endswith("/shutil.py")
+            is_other |= code.co_name in _NO_READERS or code.co_filename.endswith("/shutil.py")
         if options.get("dir_fd") is None and not is_other:
             self._watcher.on(self._watcher.looked_for, path)
         return self.__wrapped__(path, *args, **options)
@@ -95,6 +103,8 @@ class _Watcher:
     def __init__(self, log: str | None, own: list[str], absent: dict[str, Any]) -> None:
         self._log, self._absent = log, absent
         self._folder = os.path.dirname(__file__)
+        self._compiled = sys.pycache_prefix and os.path.abspath(sys.pycache_prefix)
+        own = [*own, self._compiled] if self._compiled else own
         caches = os.path.expanduser("~/.")
         self._skipped = (
             *_SYSTEM,
@@ -106,18 +116,18 @@ class _Watcher:
         self._busy: set[int] = set()
         # A left-out file that the code has made itself is no longer the project's.
         self._replaced: set[str] = set()
-        self._hashed = 0
+        self._hashed, self._is_full = 0, False
 
-    def audit(self, event: str, args: Any) -> None:
+    def on_event(self, event: str, args: Any) -> None:
         if event == "open":
             is_new = args[2] & (os.O_CREAT | os.O_WRONLY)
             self.on(self._written if is_new else self._read, args[0])
-        elif event in _EVENTS:
-            self._on_other(event, args)
-
-    def _on_other(self, event: str, args: Any) -> None:
-        if event in _CHANGES:
-            self.on(self._made if event == "os.mkdir" else self._written, args[_CHANGES[event]])
+        elif event in _CHANGES:
+            # shutil.rmtree gives bare names, which are not those in the working directory.
+            if args[-1] == -1:
+                self.on(self._made if event == "os.mkdir" else self._written, args[_CHANGES[event]])
+        elif event == "os.truncate":
+            self.on(self._written, args[0])
         elif event in ("os.listdir", "os.scandir"):
             self.on(self._listed, args[0] or ".")
         elif event == "glob.glob":
@@ -128,8 +138,9 @@ class _Watcher:
             self.on(self._read, args[0])
         else:
             # What another program reads cannot be seen, but it is given the names.
+            folder = args[2] if event == "subprocess.Popen" else None
             for word in args[1] if isinstance(args[1], (list, tuple)) else ():
-                self.on(self._given, word)
+                self.on(self._given, word, folder)
 
     def find_spec(self, name: str, path: Any = None, _target: Any = None) -> None:
         """It is asked last, and so only for a module that is missing."""
@@ -137,13 +148,13 @@ class _Watcher:
             for ending in (".py", "/__init__.py"):
                 self.on(self._refuse, f"{folder or '.'}/{name.rpartition('.')[2]}{ending}")
 
-    def on(self, handler: Any, path: Any) -> None:
+    def on(self, handler: Any, path: Any, folder: Any = None) -> None:
         thread = _thread.get_ident()
         if thread in self._busy or isinstance(path, int):
             return
         self._busy.add(thread)
         try:
-            handler(os.path.abspath(os.fsdecode(path)))
+            handler(os.path.abspath(os.path.join(os.fsdecode(folder or ""), os.fsdecode(path))))
         except (OSError, TypeError, ValueError):
             return  # The call itself will say what is wrong with it.
         finally:
@@ -155,11 +166,12 @@ class _Watcher:
             self._note(path, state_of(path, THERE))
 
     def _read(self, path: str) -> None:
-        if path.endswith(".pyc") and "/__pycache__/" in path:
-            folder, _, name = path.rpartition("/__pycache__/")
-            path = f"{folder}/{name.partition('.')[0]}.py"
+        if path.endswith(".pyc"):
+            folder, name = os.path.split(path)
+            home = folder.removesuffix("/__pycache__").removeprefix(self._compiled or "")
+            path = f"{home}/{name.partition('.')[0]}.py" if home != folder else path
         self._refuse(path)
-        inside = path.partition("-packages/")[2]
+        inside = path.rpartition("-packages/")[2] if is_installed(path) else ""
         if self._log and inside.endswith(".py") and "/" not in inside.removesuffix("/__init__.py"):
             # One file stands for an installed package.
             return self._note(path, state_of(path, TIME))
@@ -191,18 +203,22 @@ class _Watcher:
             self._note(path, WRITTEN)
 
     def _is_new(self, path: str, kind: str) -> bool:
-        if not self._log or len(self._seen) > _MOST_FILES or (path, kind) in self._seen:
+        # What it writes still matters then, or its outputs would pass for data that has changed.
+        has_room = len(self._seen) < 2 * _MOST_FILES if kind == WRITTEN else not self._is_full
+        if not (self._log and has_room) or (path, kind) in self._seen:
             return False
-        if f"{path}/".startswith(self._skipped) or "-packages" in path or "/torchinductor_" in path:
+        within = f"{path}/"
+        if within.startswith(self._skipped) or is_installed(within) or "/torchinductor_" in path:
             return False
         self._seen.add((path, kind))
-        if len(self._seen) > _MOST_FILES:
-            self._note(path, UNKNOWN)
         return True
 
     def _note(self, path: str, state: str) -> None:
         with open(str(self._log), "ab", 0) as file:
             file.write(os.fsencode(f"{state}:{path}\0"))
+            if not self._is_full and (len(self._seen) > _MOST_FILES or file.tell() > _MOST_LOGGED):
+                self._is_full = True
+                file.write(f"{UNKNOWN}:\0".encode())
 
     def _matched(self, pattern: str) -> None:
         """To list all of a folder, or to search the whole project, asks for no certain file."""
@@ -253,6 +269,12 @@ def start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
         for each in ("dir_fd", "effective_ids", "fd", "follow_symlinks"):
             if original in (functions := getattr(os, f"supports_{each}")):
                 functions.add(getattr(os, name))
-    sys.addaudithook(watcher.audit)
+
+    # Python calls this for each id() too, and a method would make that three times as dear.
+    def audit(event: str, args: Any) -> None:
+        if event in _EVENTS:
+            watcher.on_event(event, args)
+
+    sys.addaudithook(audit)
     if absent:
         sys.meta_path.append(watcher)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..system.claims import LOCK
 from ..system.transfer import hash_of, is_under
-from .file_use import THERE, UNKNOWN, WRITTEN, state_of
+from .file_use import NAMES, THERE, UNKNOWN, WRITTEN, is_installed, state_of
 from .placeholders import local_path
 
 # Larger inputs count by their place, sizes and times, or every start would wait for them.
@@ -32,16 +32,18 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def of_path(top: str) -> str:
+def of_path(top: str, is_output: bool = False) -> str:
+    """A local run's output is the same in the run that takes it over, however large it is."""
     if not (os.path.isfile(top) or os.path.isdir(top)):
         return ""
-    files = sorted(itertools.islice(_files(top), _MOST_FILES + 1))
+    files = sorted(itertools.islice(_files(top), None if is_output else _MOST_FILES + 1))
     with contextlib.suppress(OSError):
         stats = {path[len(top) :]: os.stat(path) for path in files}
         if sum(s.st_size for s in stats.values()) <= _MOST_BYTES and len(files) <= _MOST_HASHED:
             return digest({name: _contents(top + name) for name in stats})
-        if len(files) <= _MOST_FILES:
-            return digest([top, {name: (s.st_size, s.st_mtime_ns) for name, s in stats.items()}])
+        if is_output or len(files) <= _MOST_FILES:
+            times = {name: (s.st_size, s.st_mtime_ns) for name, s in stats.items()}
+            return digest(times if is_output else [top, times])
     return UNKNOWN
 
 
@@ -64,7 +66,7 @@ class Used(NamedTuple):
     # The state of each file as it was first used, less those that the task wrote itself.
     read: dict[str, str]
     written: set[str]
-    # Whether it changed a file that it had read, or used more than can be listed.
+    # Whether it changed a file that it had read or a folder that it listed, or used too many.
     is_in_doubt: bool
 
     @classmethod
@@ -84,8 +86,8 @@ class Used(NamedTuple):
                         read[path] = state
         used, folders = cls(read, written, is_in_doubt), set(map(os.path.dirname, written))
         for path in [path for path in read if used.has(path) or path in folders]:
-            del read[path]
-        return used
+            is_in_doubt |= read.pop(path).startswith(NAMES) and not used.has(path)
+        return used._replace(is_in_doubt=is_in_doubt)
 
     def has(self, path: str) -> bool:
         """Whether the task wrote this file, or made a folder around it."""
@@ -108,7 +110,7 @@ def differing(old: Mapping[str, str], now: Mapping[str, str], is_strict: bool) -
 def changed_files(read: Mapping[str, str], is_strict: bool) -> list[str]:
     """Unless `is_strict`, only contents count, and no installed package does."""
     if not is_strict:
-        read = {p: s for p, s in read.items() if s not in _MERE and "-packages/" not in p}
+        read = {p: s for p, s in read.items() if s not in _MERE and not is_installed(p)}
     now = {path: state_of(path, state.partition(" ")[0] or THERE) for path, state in read.items()}
     # A file that is gone may have been the task's own, from a program that cannot be watched.
     return differing(read, {p: s for p, s in now.items() if s or is_strict}, is_strict)

@@ -64,6 +64,9 @@ class Step:
         self._to_publish: dict[str, str] = {}
         self._temporary: set[str] = set()
         self._training: checkpoint_dir.Training | None = None
+        # Only this task's part of `checkpoint_dir`, which may hold the data too.
+        home = spec.checkpoint_dir
+        self._trainings = home and os.path.join(checkpoint_dir.mounted(home), spec.task)
         self._kept: kept_files.KeptFiles | None = None
         self._site, self._used = os.path.join(scratch, "site"), os.path.join(scratch, "used")
 
@@ -102,22 +105,20 @@ class Step:
         folder = os.path.dirname(local_path(outputs["outputFile"]))
         own = [self._scratch, folder, *map(os.path.dirname, self._artifact_paths())]
         own += map(artifact_path, artifacts_in(self.executor_input.get("inputs", {})))
-        if self._spec.checkpoint_dir:
-            own.append(checkpoint_dir.mounted(self._spec.checkpoint_dir))
+        if self._trainings:
+            own.append(self._trainings)
         if run_dir := os.environ.get(variables.RUN_DIR):
             own.append(run_dir)
             self._used = os.path.join(folder, f"{USED}{index}")
-        is_logged = run_dir or self._spec.checkpoint_dir
-        if not (is_logged or project.absent):
+        log = self._used if run_dir or self._trainings else None
+        if not (log or project.absent):
             return []
-        return [
-            file_use.install(self._site, self._used if is_logged else None, own, project.absent)
-        ]
+        return [file_use.install(self._site, log, own, project.absent)]
 
     def checkpoints(self) -> Checkpoints | None:
         try:
-            if self._spec.checkpoint_dir:
-                self._training = self._open_training(self._spec.checkpoint_dir)
+            if self._trainings:
+                self._training = self._open_training(self._trainings)
                 return self._training.checkpoints
             if self._spec.shared_outputs:
                 return checkpoint_dir.beside_outputs(self.executor_input)
@@ -125,7 +126,7 @@ class Step:
             raise Problem(f"cannot prepare the checkpoint folder: {error}") from None
         return None
 
-    def _open_training(self, folder: str) -> checkpoint_dir.Training:
+    def _open_training(self, home: str) -> checkpoint_dir.Training:
         spec, project, inputs = self._spec, self._project, self._full_input.get("inputs", {})
         assert project
         key = checkpoint_key.key_of(spec.path, self._command, project, inputs)
@@ -135,10 +136,9 @@ class Step:
         pod = os.environ.get(variables.TOKEN) or os.environ.get("KFP_POD_NAME")
         execution = sameness.digest([self.job_id, pod])
         run = os.environ.get(variables.FIRST_RUN) or self._hidden.get(RUN) or execution
-        home = os.path.join(checkpoint_dir.mounted(folder), spec.task)
         if project.settings.get("compares_data"):
-            values = {}
-        return checkpoint_dir.Training(home, key, values, run, execution)
+            return checkpoint_dir.Training(home, key, {}, run, execution, os.devnull)
+        return checkpoint_dir.Training(home, key, values, run, execution, self._used)
 
     def refusal(self) -> str:
         return file_use.refusal(self._site)
@@ -198,9 +198,6 @@ class Step:
         for path in list(self._temporary):
             _remove(path)
         if self._training:
-            with contextlib.suppress(OSError):
-                if self._project and not self._project.settings.get("compares_data"):
-                    self._training.note(sameness.Used.from_logs([self._used]))
             self._training.release()
         try:
             if self._kept:
