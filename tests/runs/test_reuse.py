@@ -12,6 +12,7 @@ from tests.rigs import processes
 from tests.rigs.processes import overrides
 from tests.rigs.project import write_files
 from trainpool import InputError, RunFailed
+from trainpool.runtime.step import sameness
 
 PIPELINE = """\
 from kfp import dsl
@@ -80,6 +81,13 @@ def test_the_cache_skips_only_what_is_unchanged():
     assert cached() == ("b 0-5 over 1", ["prepare"])
     Path("p.py").write_text(PIPELINE.replace("rows).o", "rows).set_caching_options(False).o"))
     assert cached() == ("b 0-5 on 1", ["train"])
+
+
+def test_a_large_output_is_the_same_in_the_run_that_reuses_it(monkeypatch):
+    monkeypatch.setattr(sameness, "_MOST_BYTES", 0)
+    fail(monkeypatch, lambda: trainpool.run("p.py"))
+    assert outcome(trainpool.retry("1")) == ("A 2-5 on 1", ["prepare"])
+    assert cached() == ("A 2-5 on 1", ["prepare", "train"])
 
 
 def test_the_cache_follows_the_source_and_the_variables():

@@ -1,5 +1,6 @@
 """The cache, `retry` and checkpoints go by the files that a task really used."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,12 +10,15 @@ import pytest
 from kfp import dsl
 
 import trainpool
-from tests.rigs.processes import BIN, Started
+from tests.rigs.processes import BIN, Started, wait_for
 from tests.rigs.project import write_files
 from tests.samples.pipelines import IMAGE, config
-from trainpool.runtime.step import file_use, sameness
+from trainpool.components import script_component
+from trainpool.runtime.step import checkpoint_dir, file_use, sameness
+from trainpool.runtime.step.checkpoint_key import Key
 
 FILES = {"rows.txt": "a", "shards/1": "", "src/net.py": "", "flag": "", "run.sh": ""}
+FILES["my-packages/rows.txt"] = ""
 
 
 @pytest.fixture(autouse=True)
@@ -24,10 +28,10 @@ def files(monkeypatch):
     monkeypatch.chdir("home")
 
 
-def used(code):
+def used(code, **env):
     site = file_use.install(os.path.abspath("../site"), os.path.abspath("../log"), [], {})
     command = [sys.executable, "-c", f"import glob, os, subprocess, sys, tempfile; {code}"]
-    Started(command, {"PYTHONPATH": site}).ends_with(0)
+    Started(command, {"PYTHONPATH": site, **env}).ends_with(0)
     shutil.rmtree(site)
     found = sameness.Used.from_logs(["../log"])
     os.remove("../log")
@@ -42,6 +46,13 @@ def used(code):
         ("glob.glob('shards/*')", "shards/2"),
         ("os.path.exists('settings')", "settings"),
         ("subprocess.run(['sh', 'run.sh'])", "run.sh"),
+        ("subprocess.run(['cat', '1'], cwd='shards')", "shards/1"),
+        ("open('my-packages/rows.txt')", "my-packages/rows.txt"),
+        (
+            "d = tempfile.TemporaryDirectory(); open(d.name + '/rows.txt', 'w'); d.cleanup(); "
+            "open('rows.txt')",
+            "rows.txt",
+        ),
         ("subprocess.run([sys.executable, '-c', 'open(\"rows.txt\")'])", "rows.txt"),
     ],
 )
@@ -59,6 +70,43 @@ def test_its_own_files_do_not_count_unless_it_had_read_them():
     found = used(f"{own}; tempfile.TemporaryDirectory().cleanup()")
     assert not found.is_in_doubt and not [path for path in found.read if "/home/" in path]
     assert used("open('rows.txt').read(); open('rows.txt', 'w')").is_in_doubt
+    assert used("glob.glob('shards/*'); open('shards/index', 'w')").is_in_doubt
+
+
+def test_a_module_is_seen_where_compiled_files_are_kept_apart():
+    code, apart = "sys.path.insert(0, 'src'); import net", os.path.abspath("../compiled")
+    read = [used(code, PYTHONPYCACHEPREFIX=apart) for _ in range(2)][1].read
+    Path("src/net.py").write_text("other = 1")
+    assert sameness.changed_files(read, True) == [os.path.abspath("src/net.py")]
+
+
+def test_a_full_log_takes_no_more_reads_and_still_the_writes():
+    Path("../log").write_text(f"{file_use.THERE}:/{'x' * 1000}\0" * 9000)
+    found = used("open('flag'); open('rows.txt'); open('out', 'w')")
+    assert found.is_in_doubt and found.has(os.path.abspath("out"))
+    assert os.path.abspath("rows.txt") not in found.read
+
+
+def training(run, **values):
+    return checkpoint_dir.Training("saved", Key("k", "k", {}), values, run, run, "../log")
+
+
+def test_a_training_that_is_killed_has_noted_what_it_used(monkeypatch):
+    monkeypatch.setattr(checkpoint_dir, "_NOTE_EVERY_S", 0.01)
+    running = training("1", out="shards")
+    Path("../log").write_text(f"{file_use.WRITTEN}:{os.path.abspath('shards/log')}\0")
+    record = Path(running.checkpoints.folder, ".trainpool-inputs.json")
+    wait_for(lambda: json.loads(record.read_text())["behind"] == {})
+    running.release()
+
+
+@pytest.mark.parametrize(
+    "records", [{"k": '{"run": "1"}', "k-2": '{"run": "2"}'}, {"k": '{"finished": tr'}]
+)
+def test_a_run_takes_its_own_folder_and_none_with_a_damaged_record(records):
+    write_files("saved", {f"{name}/.trainpool-inputs.json": text for name, text in records.items()})
+    (own := training("2")).release()
+    assert own.checkpoints.folder == "saved/k-2"
 
 
 @dsl.component(base_image=IMAGE)
@@ -127,6 +175,7 @@ def test_the_cache_runs_again_where_it_cannot_know(monkeypatch):
         return run(settings, **parameters).tasks["train"].cached
 
     os.remove("flag")
+    assert not is_cached()
     monkeypatch.setenv("FLAVOUR", "a")
     assert [is_cached(), is_cached()] == [False, True]
     monkeypatch.setenv("FLAVOUR", "b")
@@ -135,6 +184,22 @@ def test_the_cache_runs_again_where_it_cannot_know(monkeypatch):
     for table in "ab":
         env = {"URL": f"postgresql://me:madeup123@db.invalid/{table}"}
         assert not is_cached(config(launcher="direct", env=env))
+
+
+def test_the_cache_sees_a_variable_that_the_source_names(monkeypatch):
+    Path("src/net.py").write_text("import os; print(os.environ['LR'])")
+    script, cached = script_component("net.py", "src"), []
+    for rate in "112":
+        monkeypatch.setenv("LR", rate)
+        cached.append(trainpool.run(script, {}, cache=True).tasks["train"].cached)
+    assert cached == [False, True, False]
+
+
+def test_data_beside_the_checkpoints_counts():
+    settings = config(launcher="direct", checkpoint_dir=".")
+    fail(settings)
+    Path("rows.txt").write_text("new")
+    assert step(settings) == "1"
 
 
 def test_the_cache_sees_a_file_that_a_shell_reads():

@@ -3,19 +3,22 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+import tarfile
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainpool.compiler.routes import Route
 from trainpool.ir import mark
 from trainpool.ir.pipeline import Pipeline, Task
+from trainpool.packaging.archive import Archive
 from trainpool.packaging.component import without_archives
 from trainpool.results import TaskPlan
 from trainpool.runtime.step.sameness import digest
 
 _DECIDING = ("env.", "secret_env.", "image")
 _WORD = re.compile(r"(>\s*[\"']?)?([\w./~-]{3,255})")
-_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
+_VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 _SCRIPTS = (".py", ".sh")
+_SEARCHED = 1 << 20
 
 
 def stock_code(pipeline: Pipeline) -> dict[str, tuple[str, str]]:
@@ -30,7 +33,7 @@ def stock_code(pipeline: Pipeline) -> dict[str, tuple[str, str]]:
 
 
 def of_code(task: Task, stock: str, plan: TaskPlan | None, routes: Sequence[Route]) -> str:
-    own = (route for route in routes if task.path in route.tasks and route.role != "runtime")
+    own = (route for route in routes if route.role != "runtime")
     archives = sorted((r.archive and r.archive.fingerprint) or r.digest for r in own)
     settings = {k: v for k, v in (plan.settings if plan else {}).items() if k.startswith(_DECIDING)}
     # The plan hides credentials, but a URL with one may lead to other data.
@@ -38,29 +41,35 @@ def of_code(task: Task, stock: str, plan: TaskPlan | None, routes: Sequence[Rout
     return digest([stock, archives, settings, env])
 
 
-def named(command: str, files: Iterable[str]) -> tuple[set[str], set[str]]:
-    """The files and the shell's variables that code names, also through the scripts that it names.
-
-    No hook sees what a shell or a compiled library reads. `files` are further scripts.
-    """
+def files_named(command: str, scripts: Iterable[str]) -> set[str]:
+    """Also through the scripts that they name. No hook sees what a shell or a library reads."""
     paths: set[str] = set()
-    names: set[str] = set()
-    left = [command, *map(_text, files)]
+    left = [command, *map(script_text, scripts)]
     while left:
         found = set(_WORD.findall(left.pop()))
         written = {word for redirect, word in found if redirect}
-        for word in {word for _, word in found} - written:
-            if word in os.environ and _VARIABLE.fullmatch(word):
-                names.add(word)
-            elif "." in word or "/" in word:
-                path = os.path.abspath(os.path.expanduser(word))
-                if path not in paths and os.path.isfile(path):
-                    paths.add(path)
-                    left.append(_text(path))
-    return paths, names
+        for word in {word for _, word in found if "." in word or "/" in word} - written:
+            path = os.path.abspath(os.path.expanduser(word))
+            if path not in paths and os.path.isfile(path):
+                paths.add(path)
+                left.append(script_text(path))
+    return paths
 
 
-def _text(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read(1 << 20) if path.endswith(_SCRIPTS) else ""
+def variables_named(texts: Iterable[str]) -> set[str]:
+    """Of those that are set."""
+    return {name for text in texts for name in _VARIABLE.findall(text)} & os.environ.keys()
+
+
+def script_text(path: str) -> str:
+    if path.endswith(_SCRIPTS):
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            return file.read(_SEARCHED)
     return ""
+
+
+def scripts_in(archive: Archive) -> Iterator[str]:
+    with archive.open() as packed, tarfile.open(fileobj=packed) as tar:
+        for item in tar:
+            if item.name.endswith(_SCRIPTS) and (file := tar.extractfile(item)):
+                yield file.read(_SEARCHED).decode(errors="replace")

@@ -14,6 +14,7 @@ from trainpool.ir.parameters import is_required
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import Artifact
 from trainpool.runtime.errors import Problem
+from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
 from trainpool.runtime.step.placeholders import Resolver
 
 
@@ -24,10 +25,15 @@ class TypedArtifact:
     schema_title: str
 
 
-def public(value: Any) -> Any:
+def shown(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """As users see them."""
+    return {name: _public(value) for name, value in outputs.items() if name != BESIDE_OUTPUTS}
+
+
+def _public(value: Any) -> Any:
     if isinstance(value, TypedArtifact):
         return Artifact(value.uri, value.metadata)
-    return [public(item) for item in value] if isinstance(value, list) else value
+    return [_public(item) for item in value] if isinstance(value, list) else value
 
 
 def from_anywhere(value: Any) -> Any:
@@ -114,10 +120,8 @@ def imported(
 
 
 def read_outputs(task: Task, given: Json) -> dict[str, Any]:
-    definitions, path = (
-        task.component.get("outputDefinitions", {}),
-        Path(given["outputs"]["outputFile"]),
-    )
+    definitions = task.component.get("outputDefinitions", {})
+    path = Path(given["outputs"]["outputFile"])
     try:
         written = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
         outputs = {
@@ -149,20 +153,15 @@ def _whole_numbers(value: Any) -> Any:
         return {key: _whole_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_whole_numbers(item) for item in value]
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-        else value
-    )
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return int(value) if is_whole else value
 
 
 def _parameter(name: str, definition: Json, written: Json, given: Json) -> Any:
     if name in written.get("parameterValues", {}):
         return declared(written["parameterValues"][name], definition)
-    path, kind = (
-        Path(given["outputs"]["parameters"][name]["outputFile"]),
-        definition.get("parameterType"),
-    )
+    path = Path(given["outputs"]["parameters"][name]["outputFile"])
+    kind = definition.get("parameterType")
     if name == "gcp_resources" and not path.exists():
         return ""  # Only Vertex's launcher writes this, and a rehearsal starts none.
     if not path.exists():

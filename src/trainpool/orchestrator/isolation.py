@@ -5,12 +5,13 @@ import json
 import os
 import re
 import site
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from trainpool.packaging import pins
 from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.system import site_hook
 from trainpool.targets.execution import REHEARSED
@@ -32,11 +33,11 @@ def start(hidden):
 """
 
 
-def isolated(command: Command, record: Path, packages: Collection[str]) -> Command:
+def isolated(command: Command, record: Path, packages: list[str]) -> Command:
     """Less the import paths that lead to projects, unless one is among the task's `packages`."""
     entries = filter(os.path.isabs, command.env.get("PYTHONPATH", "").split(os.pathsep))
     path = [entry for entry in entries if any(Path(entry).glob("*.dist-info"))]
-    wanted = {canonicalize_name(name) for name in [*packages, *_IN_THE_IMAGE]}
+    wanted = {canonicalize_name(name) for name in [*pins.names(packages), *_IN_THE_IMAGE]}
     hidden = [each for name, ways in _editable().items() if name not in wanted for each in ways]
     if hidden:
         path.insert(0, site_hook.install(str(record / ".site"), _HIDE, hidden))

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,9 +20,9 @@ from trainpool.runs.local import record
 from trainpool.runs.local.record import Entry, Fingerprint
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step import sameness
-from trainpool.runtime.step.file_use import BYTES, UNKNOWN, state_of
+from trainpool.runtime.step.file_use import BYTES, UNKNOWN, is_installed, state_of
 from trainpool.runtime.step.sameness import digest
-from trainpool.runtime.system.transfer import link_or_copy
+from trainpool.runtime.system.transfer import is_under, link_or_copy
 
 _LOG = logging.getLogger("trainpool")
 _CHECKPOINTS = "outputs/trainpool-checkpoints"
@@ -38,12 +38,14 @@ class Use(NamedTuple):
     is_here: bool
 
 
-def fingerprint(task: Task, code: str, arguments: Mapping[str, Any]) -> Fingerprint:
+def fingerprint(
+    task: Task, code: str, arguments: Mapping[str, Any], variables: Iterable[str]
+) -> Fingerprint:
     own = _own(task, arguments)
     inputs = {name: digest(_by_content(value)) for name, value in own.items()}
     files = sameness.behind({name: _with_uris(value) for name, value in own.items()})
     unknown = [f"what {name.strip()} names" for name, state in files.items() if state == UNKNOWN]
-    return Fingerprint(code, inputs, files, unknown)
+    return Fingerprint(code, inputs, files, unknown, variables=_values_of(variables))
 
 
 def concluded(
@@ -57,11 +59,11 @@ def concluded(
     doubts = [f"what {name} names" for name in own if before.files.get(name)]
     if used.is_in_doubt:
         doubts.append("a file that it read")
-    users = [path for path, state in used.read.items() if state and "-packages/" not in path]
+    users = _users(used.read)
     read = used.read if use.is_here else {}
     if users and not use.is_here:
         doubts.append("what it read on the hosts")
-    paths, names = digests.named(use.command, users)
+    paths = digests.files_named(use.command, users)
     for path in sorted(path for path in paths if path not in read and not used.has(path)):
         if os.path.getmtime(path) < use.since:
             read[path] = state_of(path, BYTES)
@@ -72,7 +74,7 @@ def concluded(
         files={name: state for name, state in before.files.items() if name not in own},
         touched=[*before.touched, *doubts],
         read=read,
-        variables={name: digest(os.environ[name]) for name in sorted(names)},
+        variables=before.variables | _variables_named_in(read),
         outputs=digest(_by_content(outputs)),
     )
 
@@ -116,7 +118,7 @@ class Reuse:
         if candidates:
             why = f"{listing(candidates[0][1] or ['its outputs'])} changed"
             _LOG.info(
-                "%s: not reused, as %s since run %s", execution.label, why, _run(candidates[0][0])
+                "%s: not reused, as %s since run %s", execution.label, why, run_of(candidates[0][0])
             )
         return None
 
@@ -142,15 +144,14 @@ class Reuse:
             if not (saved.is_dir() and any(saved.iterdir())):
                 continue
             # A file that is gone cannot be what it trains on.
-            if changes := _changes(
-                old, replace(now, files={k: v for k, v in now.files.items() if v})
-            ):
+            files = {name: state for name, state in now.files.items() if state}
+            if changes := _changes(old, replace(now, files=files)):
                 _LOG.warning(
                     "%s starts afresh, as %s changed. Its checkpoints are in %s.",
                     *(execution.label, listing(changes), os.path.relpath(saved)),
                 )
             else:
-                _LOG.info("%s: taking the checkpoints of run %s", execution.label, _run(old))
+                _LOG.info("%s: taking the checkpoints of run %s", execution.label, run_of(old))
                 # A copy, since code may write over a file, and the old run may be retried again.
                 shutil.copytree(saved, folder / _CHECKPOINTS, symlinks=True)
             return
@@ -170,7 +171,8 @@ class Reuse:
             if fields := json_files.read(path):
                 old = record.validated(Fingerprint, fields, path)
                 # Equal items of one loop are each meant to run.
-                yield from [old] * (_run(old) != _run(now))
+                if run_of(old) != run_of(now):
+                    yield old
 
     def _read(self, task: Task, folder: Path) -> dict[str, Any]:
         return executor_io.read_outputs(task, {"outputs": executor_io.offered(task, folder)})
@@ -196,9 +198,23 @@ def _changes(old: Fingerprint, now: Fingerprint, strict: bool = False) -> list[s
     if not changes:
         changes += map(os.path.relpath, sameness.changed_files(old.read, strict)[:3])
     if strict:
-        changes += [f"${n}" for n, was in old.variables.items() if digest(os.getenv(n)) != was]
+        # Also those that were not set then.
+        values = now.variables | _values_of(old.variables) | _variables_named_in(old.read)
+        changes += [f"${n}" for n, value in values.items() if old.variables.get(n) != value]
         changes += [] if changes else [f"{what} may have" for what in old.touched[:1]]
     return changes
+
+
+def _users(read: Mapping[str, str]) -> list[str]:
+    return [path for path, state in read.items() if state and not is_installed(path)]
+
+
+def _values_of(variables: Iterable[str]) -> dict[str, str]:
+    return {name: digest(os.getenv(name)) for name in sorted(variables)}
+
+
+def _variables_named_in(read: Mapping[str, str]) -> dict[str, str]:
+    return _values_of(digests.variables_named(map(digests.script_text, _users(read))))
 
 
 def _own(task: Task, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,7 +223,7 @@ def _own(task: Task, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if not name.startswith(HIDDEN)}
 
 
-def _run(fingerprint: Fingerprint) -> str:
+def run_of(fingerprint: Fingerprint) -> str:
     return fingerprint.folder.partition("/")[0]
 
 
@@ -217,7 +233,7 @@ def _key(task: Task, fingerprint: Fingerprint) -> str:
 
 def _by_content(value: Any) -> Any:
     if isinstance(value, TypedArtifact):
-        state = sameness.of_path(value.uri)
+        state = sameness.of_path(value.uri, is_under(value.uri, [str(json_files.home() / "runs")]))
         # What cannot be compared is the same only where it is.
         is_by_place = state == UNKNOWN or "://" in value.uri
         return [value.uri if is_by_place else state, value.metadata]

@@ -51,7 +51,15 @@ def at_start(
     )
 
 
-def task_result(pending: TaskResult, ended: Sequence[Ended]) -> TaskResult:
+def at_end(first: RunResult, ended: Sequence[Ended]) -> RunResult:
+    by_task: dict[str, list[Ended]] = {}
+    for each in ended:
+        by_task.setdefault(each.execution.task, []).append(each)
+    tasks = {name: _task_result(task, by_task.get(name, [])) for name, task in first.tasks.items()}
+    return replace(first, tasks=tasks, finished=json_files.now())
+
+
+def _task_result(pending: TaskResult, ended: Sequence[Ended]) -> TaskResult:
     if not ended:
         return replace(pending, state="skipped", time=TaskTime())
     executions = [each.execution for each in ended]

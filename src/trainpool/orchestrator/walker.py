@@ -45,10 +45,8 @@ class Walker:
         # After a failure, only these and the tasks that follow them start.
         going_on: set[str] = set()
         for name in graph.in_order(specs):
-            task, before = (
-                self._tasks[dag and dag.component_name, name],
-                graph.upstream(specs[name]),
-            )
+            task = self._tasks[dag and dag.component_name, name]
+            before = graph.upstream(specs[name])
             is_always = task.spec.get("triggerPolicy", {}).get("strategy") == _ALWAYS
             if is_always or (before <= made.keys() and (not failed or before & going_on)):
                 if is_always or failed:

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainpool.runtime.specs.task import pack, unpack
 from trainpool.runtime.system import network
 from trainpool.runtime.system.processes import in_thread
 
@@ -35,13 +34,10 @@ _REFUSAL = (
 )
 
 
-def without_endpoints(encoded: str) -> str:
-    """A task's spec, whose variables would otherwise replace those of `leading_to`."""
-    # As plain data: the runtime that reads it may be that of an earlier release.
-    spec = unpack(encoded)
+def drop_endpoints(spec: dict[str, Any]) -> None:
+    """From a task's spec, whose variables would otherwise replace those of `leading_to`."""
     for key in spec.keys() & {"env", "env_templates"}:
         spec[key] = {name: value for name, value in spec[key].items() if not _is_endpoint(name)}
-    return pack(spec)
 
 
 def leading_to(address: str, env: Mapping[str, str], export: Path) -> dict[str, str]:

@@ -18,7 +18,7 @@ from trainpool.runtime.group.supervisor import Command, Supervisor
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step import install
 from trainpool.runtime.system import network, processes, site_hook
-from trainpool.targets import endpoints, mounts
+from trainpool.targets.step_command import StepCommand
 
 # In the variables of a task that is rehearsed.
 REHEARSED = variables.PRIVATE + "REHEARSED"
@@ -63,12 +63,19 @@ def on_this_machine(
             commands = [_guarded(task, execution.command)]
         commands = [replace(each, cwd=each.cwd or execution.command.cwd) for each in commands]
         if REHEARSED in execution.command.env and not is_added(task):
+            from trainpool.targets import endpoints, mounts  # Late, since most runs need neither.
+
             address = stack.enter_context(endpoints.refusing())
             for index, command in enumerate(commands):
                 own = folders(index) if folders else mounts.stand_ins(execution.home)
                 commands[index] = mounts.mounted(_fenced(command, execution, address), own, record)
         restarts = plan.settings.get("max_restarts", 0) if plan else 0
         yield Supervisor(task.name, commands, str(record), execution.emit, restarts)
+
+
+def warning_line(text: str) -> bytes:
+    """For `emit`, as a replica would write it."""
+    return f"[trainpool] warning: {text}\n".encode(errors="replace")
 
 
 def with_site_hook(command: Command, folder: str) -> Command:
@@ -97,7 +104,9 @@ def _with_gpus(commands: list[Command], plan: TaskPlan) -> list[Command]:
 
 def _fenced(command: Command, execution: Execution, address: str) -> Command:
     """With the secrets that the platform would fetch, and no way to a bucket."""
-    plan, arguments = execution.plan, list(command.arguments)
+    from trainpool.targets import endpoints
+
+    plan, arguments = execution.plan, command.arguments
     keys = (key.partition(".") for key in (plan.settings if plan else ()))
     names = [name for section, _, name in keys if section == "secret_env"]
     for kind in ("secretAsEnv", "configMapAsEnv"):
@@ -106,6 +115,6 @@ def _fenced(command: Command, execution: Execution, address: str) -> Command:
     env = {**{name: os.environ[name] for name in names if name in os.environ}, **command.env}
     # A training pod gets its spec from the relay.
     if plan and variables.RELAY not in env:
-        arguments[-2] = endpoints.without_endpoints(arguments[-2])
+        arguments = StepCommand.of(arguments).edited(endpoints.drop_endpoints)
     env = endpoints.leading_to(address, env, execution.record / "export")
     return Command(arguments, env, command.cwd)

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trainpool.runtime import variables
 from trainpool.runtime.group.supervisor import Command
@@ -21,17 +22,18 @@ from trainpool.runtime.step.placeholders import artifacts_in, json_escape, local
 from trainpool.runtime.step.workload import parse_executor_input
 from trainpool.runtime.system import network, processes, transfer
 from trainpool.targets import endpoints, mounts
-from trainpool.targets.execution import Execution, Running, on_this_machine
+from trainpool.targets.execution import Execution, Running, on_this_machine, warning_line
+from trainpool.targets.step_command import StepCommand
 
 
 def without_volumes(step: Command, home: Path) -> Command:
     """Also where this machine has the volume, which may hold a real training's checkpoints."""
-    *boot, encoded, executor_input = step.arguments
-    # As plain data: the runtime that reads it may be that of an earlier release.
-    spec = unpack(encoded)
-    if folder := spec.get("checkpoint_dir"):
-        spec["checkpoint_dir"] = f"{home}/volumes{os.path.normpath(folder)}"
-    return replace(step, arguments=[*boot, pack(spec), executor_input])
+
+    def move(spec: dict[str, Any]) -> None:
+        if folder := spec.get("checkpoint_dir"):
+            spec["checkpoint_dir"] = f"{home}/volumes{os.path.normpath(folder)}"
+
+    return replace(step, arguments=StepCommand.of(step.arguments).edited(move))
 
 
 @contextlib.contextmanager
@@ -49,8 +51,9 @@ class _Job:
 
     def __init__(self, execution: Execution, step: Command, tmp: Path) -> None:
         self._execution, self._step, self._tmp = execution, step, tmp
-        spec = TaskSpec.decode(step.arguments[-2])
-        self._given = parse_executor_input(step.arguments[-1], spec)
+        parts = StepCommand.of(step.arguments)
+        spec = TaskSpec.decode(parts.spec)
+        self._given = parse_executor_input(parts.executor_input, spec)
         self._spec = spec.sized(self._given)
         self._disks = [execution.record / f"replica-{n}" for n in range(len(self._spec.nprocs))]
         self._outputs = os.path.dirname(self._given["outputs"]["outputFile"])
@@ -140,7 +143,7 @@ class _Job:
         relay.over = True
 
     def _warn(self, text: str) -> None:
-        self._execution.emit(2, f"[trainpool] warning: {text}\n".encode(errors="replace"))
+        self._execution.emit(2, warning_line(text))
 
     def _source(self, uri: str) -> str | None:
         """None for what is absent, or in the workspace, which all pods mount."""
@@ -167,8 +170,8 @@ class _Job:
         given = json.loads(_moved(self._given, {self._outputs: outputs}))
         for artifact in artifacts_in(given.get("inputs", {})):
             artifact["uri"] = places.get(artifact["uri"], artifact["uri"])
-        spec = endpoints.without_endpoints(self._spec.encode())
-        work = {"spec": spec, "input": given, "inputs": [*places.values()], "id": self._id}
+        endpoints.drop_endpoints(spec := unpack(self._spec.encode()))
+        work = {"spec": pack(spec), "input": given, "inputs": [*places.values()], "id": self._id}
         return json.dumps({**work, "certificates": {}}).encode()
 
     def _name_real_places(self) -> None:

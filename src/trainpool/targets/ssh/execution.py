@@ -31,6 +31,7 @@ from trainpool.ssh.hosts import Hosts
 from trainpool.ssh.job import SshGroup, SshJob, new_folder
 from trainpool.targets.containers import expand_env
 from trainpool.targets.execution import Execution, Running
+from trainpool.targets.step_command import StepCommand
 
 if TYPE_CHECKING:
     from trainpool.targets.ssh import Ssh
@@ -83,7 +84,9 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
         (f"{folder}/inputs/{number}/{Path(path).name}", path)
         for number, path in enumerate(dict.fromkeys(inputs))
     ]
-    copied = places + _kfp(f"{folder}/library") * any("kfp.dsl" in part for part in task.command)
+    copied = list(places)
+    if any("kfp.dsl" in part for part in task.command):
+        copied += _kfp(f"{folder}/library")
     places.append((f"{folder}/outputs", str(record / "outputs")))
     remote = copy.deepcopy(given)
     outwards = [(here, there) for there, here in places]
@@ -125,7 +128,7 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
 
 def _spec(task: Task) -> TaskSpec:
     try:
-        return TaskSpec.decode(task.container["command"][-1])
+        return TaskSpec.decode(StepCommand.of(task.command).spec)
     except Problem as problem:
         raise InputError(f"task {task.path}: {problem}") from None
 
