@@ -43,8 +43,8 @@ class _Recorded:
         self.folder.on_cancel(lambda: os.kill(os.getpid(), signal.SIGTERM))
 
     def ended(self, verdict: Verdict) -> Verdict:
-        was_stopped = verdict.report.startswith(f"{self._known['pipeline']} was stopped")
-        state = "succeeded" if not verdict.code else "cancelled" if was_stopped else "failed"
+        unfinished = "cancelled" if verdict.code in processes.STOP_CODES else "failed"
+        state = unfinished if verdict.code else "succeeded"
         ending = {"finished": json_files.now(), "error": verdict.report or None}
         self.folder.save({"state": state, **self._known, **ending})
         return verdict

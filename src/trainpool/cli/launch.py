@@ -41,7 +41,7 @@ class _Command(click.Command):
 def _count(text: str, limit: int = MAX_REPLICAS) -> int:
     least, _, most = str(text).partition(":")
     if not least.isdecimal() or not float(least) or (most and most != least):
-        elastic = " A group has a fixed size." * bool(most)
+        elastic = " A group has a fixed size." if most else ""
         raise ValueError(f"expected a whole number of 1 or more, not {text}.{elastic}")
     if float(least) > limit:
         raise ValueError(f"expected at most {limit:,}, not {text}.")
@@ -116,7 +116,7 @@ def _duration(
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def launch(**given: Any) -> None:
     """Run a script as torchrun would, here or on other machines."""
-    from trainpool.runtime.system.processes import on_stop_signal
+    from trainpool.runtime.system.processes import STOP_CODES, on_stop_signal
 
     # An import could swallow a KeyboardInterrupt, and there is nothing to clean up yet.
     on_stop_signal(lambda number: os._exit(128 + number))
@@ -138,4 +138,4 @@ def launch(**given: Any) -> None:
         click.echo(verdict.report, err=True)
     sys.stderr.flush()
     # Threads may be blocked in a name lookup.
-    os._exit(verdict.code if verdict.code in (0, 129, 130, 143) else 1)
+    os._exit(verdict.code if verdict.code in (0, *STOP_CODES) else 1)

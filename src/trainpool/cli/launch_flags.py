@@ -134,16 +134,13 @@ class Flags:
             raise InputError("--print-commands needs --primary HOST:PORT, or --hostfile.")
         shared = ["--primary", join_address(host or self.hosts[0].name, port or _PORT)]
         shared += ["--job-id", self.job_id or os.urandom(4).hex()]
-        for key, value in self._given(
-            "launcher", "max_restarts", "checkpoint_dir", *_DURATIONS
-        ).items():
-            shared += [
-                _flag(key),
-                f"{value:f}".rstrip("0").rstrip(".") if key in _DURATIONS else str(value),
-            ]
+        for key, value in self._given("launcher", "max_restarts", "checkpoint_dir").items():
+            shared += [_flag(key), str(value)]
+        for key, seconds in self._given(*_DURATIONS).items():
+            shared += [_flag(key), f"{seconds:f}".rstrip("0").rstrip(".")]
         shared += ["--independent-ranks"] if self.independent_ranks else []
         shared += [part for name in self.variables() for part in ("--env", name)]
-        shared += [*["--no-python"] * self.no_python, *self._arguments]
+        shared += ["--no-python", *self._arguments] if self.no_python else self._arguments
         # As assignments, so that the values stay out of process listings.
         pairs = (text.split("=", 1) for text in self.env if "=" in text)
         assigned = "".join(f"{name}={shlex.quote(value)} " for name, value in pairs)
@@ -151,9 +148,8 @@ class Flags:
         for index, nproc in enumerate(self._nprocs()):
             own = ["--replicas", self._size, "--nproc-per-node", nproc, "--node-rank", index]
             command = shlex.join(["trainpool", "launch", *map(str, own), *shared])
-            lines.append(
-                assigned + command + (f"  # on {self.hosts[index].label}" if self.hosts else "")
-            )
+            place = f"  # on {self.hosts[index].label}" if self.hosts else ""
+            lines.append(assigned + command + place)
         return "\n".join(lines)
 
     def _given(self, *keys: str) -> dict[str, Any]:
@@ -168,7 +164,7 @@ class Flags:
 
     @property
     def _arguments(self) -> list[str]:
-        return [*["-m"] * self.module, self.script, *self.args]
+        return ["-m", self.script, *self.args] if self.module else [self.script, *self.args]
 
     @property
     def _address(self) -> str:

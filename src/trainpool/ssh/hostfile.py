@@ -68,7 +68,7 @@ def _parse(words: list[str], place: str) -> Host:
     for word in words[1:]:
         key, _, value = word.partition("=")
         if key.lower() != "slots" or slots:
-            hint = did_you_mean(key, ["slots"]) * (not slots)
+            hint = "" if slots else did_you_mean(key, ["slots"])
             raise InputError(f"{place}: {word!r} is not expected here.{hint} {_FORM}")
         if not re.fullmatch(r"0*[1-9][0-9]{0,2}", value):
             raise InputError(f"{place}: slots takes a number from 1 to 999, not {value!r}.")

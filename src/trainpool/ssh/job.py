@@ -86,7 +86,7 @@ class SshGroup:
                 env=env,
                 cwd=job.cwd,
                 # A lone replica that was killed has nobody to rejoin.
-                max_restarts=job.max_restarts * (len(self._connections) > 1),
+                max_restarts=job.max_restarts if len(self._connections) > 1 else 0,
             )
 
     def _train(self, job: SshJob) -> Verdict:

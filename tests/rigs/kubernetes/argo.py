@@ -231,7 +231,9 @@ class Workflow:
             return self._pod(boundary, name, "system-importer", scope)
         own = self._platform.get("deploymentSpec", {}).get("executors", {}).get(label, {})
         counts = [len(own.get("podMetadata", {}).get(key, {})) for key in ("annotations", "labels")]
-        stem = "metadata-{}-{}-".format(*counts) * any(counts) + "retry-" * ("retryPolicy" in task)
+        stem = "metadata-{}-{}-".format(*counts) if any(counts) else ""
+        if "retryPolicy" in task:
+            stem += "retry-"
         defined = component.get("outputDefinitions", {}).get("parameters", {})
         self.results[self._outcome(name, scope)[0]] = dict.fromkeys(defined, RESULT)
         is_cached, impl = self._outcome(name, scope)[1] == CACHED, f"{stem}system-container-impl"

@@ -1,7 +1,6 @@
 """Stands in for KFP's driver and launcher: each task is a pod, and a folder is the bucket."""
 
 import base64
-import copy
 import hashlib
 import itertools
 import json
@@ -13,7 +12,6 @@ import trainpool
 from tests.rigs.kubernetes.manifests import ARGO
 from tests.rigs.processes import wait_for
 from trainpool.ir import archives, files, mark
-from trainpool.ir.pipeline import Pipeline
 from trainpool.orchestrator import executor_io
 from trainpool.orchestrator.walker import Walker
 from trainpool.runtime.specs.task import FROM_TEXT
@@ -50,7 +48,7 @@ class Backend:
 
     def run_compiled(self, ir, **arguments):
         walker = Walker(
-            _less_what_is_skipped(self.create_workflow(ir)),
+            self.create_workflow(ir),
             lambda task, given, _: self._run_task(task, given),
             {"pipeline_job_resource_name": "run"},
         )
@@ -211,14 +209,6 @@ class Step:
                 written.read_text().replace("minio://bucket", str(self._backend.bucket))
             )
         return executor_io.read_outputs(self.task, self._given)
-
-
-def _less_what_is_skipped(ir):
-    spec = copy.deepcopy(ir.spec)
-    tasks = spec["root"]["dag"]["tasks"]
-    for name in [n for n in tasks if tasks[n].get("triggerPolicy") == {"condition": "false"}]:
-        del tasks[name]
-    return Pipeline(spec, ir.platform)
 
 
 def _copy(source, destination):

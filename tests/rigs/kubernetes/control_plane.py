@@ -191,7 +191,7 @@ class Namespace:
         wait_for(lambda: self.plane.call("POST", path, review).json()["status"]["allowed"])
 
     def call(self, method, resource, body=None, version="v1", **options):
-        path = f"/api{'s' * ('/' in version)}/{version}/namespaces/{self.name}/{resource}"
+        path = f"/api{'s' if '/' in version else ''}/{version}/namespaces/{self.name}/{resource}"
         return self.plane.call(method, path, body, **options)
 
     def create(self, resource, body, version="v1", **options):

@@ -63,7 +63,7 @@ def answer_log(request, containers):
         sent += len(lines)
         since = query.get("sinceTime", "")[:19].encode()
         kept = [
-            (stamp + b" ") * ("timestamps" in query) + t for stamp, t in lines if stamp >= since
+            stamp + b" " + t if "timestamps" in query else t for stamp, t in lines if stamp >= since
         ]
         if kept:
             request.chunk(b"".join(kept))

@@ -51,8 +51,9 @@ def share_gpus(nprocs: Sequence[int], tell: Callable[[str], None]) -> list[dict[
         for nproc in nprocs
     ]
     if len(gpus) < sum(nprocs):
+        noun = "GPUs" if len(gpus) > 1 else "GPU"
         tell(
-            f"{sum(nprocs)} ranks share {len(gpus)} GPU{'s' * (len(gpus) > 1)} over NCCL, which "
+            f"{sum(nprocs)} ranks share {len(gpus)} {noun} over NCCL, which "
             'shows behaviour and not speed. For the CPU, export CUDA_VISIBLE_DEVICES="".'
         )
         for index, share in enumerate(shares):

@@ -48,7 +48,8 @@ class Api:
         self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
 
     def path(self, resource: str, version: str = "v1") -> str:
-        return f"/api{'s' * ('/' in version)}/{version}/namespaces/{self.namespace}/{resource}"
+        root = "apis" if "/" in version else "api"
+        return f"/{root}/{version}/namespaces/{self.namespace}/{resource}"
 
     def open(self, method: str, path: str, body: Any = None, timeout_s: float = 30) -> Any:
         connection = http.client.HTTPSConnection(

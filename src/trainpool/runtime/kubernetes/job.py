@@ -168,7 +168,7 @@ class TrainingJob:
                     forbidden |= "cannot create resource" in why
             reasons[title] = why
         listed = "".join(f"\n  {title}: {why}" for title, why in reasons.items())
-        raise Problem(f"no kind of job can run it here:{listed}{self.remedy * forbidden}")
+        raise Problem(f"no kind of job can run it here:{listed}{self.remedy if forbidden else ''}")
 
     @property
     def other_kinds(self) -> list[Any]:

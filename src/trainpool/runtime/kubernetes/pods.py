@@ -168,7 +168,7 @@ class Pod:
                 self._to_skip = until, count - 1
                 continue
             self._to_skip = b"", 0
-            self._seen_at_stamp = self._seen_at_stamp * (stamp == self._last_stamp) + 1
+            self._seen_at_stamp = self._seen_at_stamp + 1 if stamp == self._last_stamp else 1
             self._last_stamp = stamp
             yield text + b"\n"
 

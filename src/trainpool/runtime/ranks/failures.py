@@ -117,7 +117,7 @@ def name_ranks(numbers: Iterable[int], noun: str = "rank") -> str:
         else:
             runs.append([number, number])
     text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"{noun}{'s' * (len(ordered) > 1)} {text}"
+    return f"{noun}s {text}" if len(ordered) > 1 else f"{noun} {text}"
 
 
 def _is_echo(text: str) -> bool:

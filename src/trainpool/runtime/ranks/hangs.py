@@ -52,7 +52,8 @@ def report(task: str, quiet_s: float, stacks: Mapping[int, Stack], size: int) ->
         frames = text.splitlines()
         if len(frames) > _FRAMES:
             frames = [*frames[: _FRAMES - 4], "...", *frames[-3:]]
-        reached = f" {count} collectives reached" * bool(count)
+        reached = f" {count} collectives reached" if count else ""
         lines += [f"{name_ranks(groups[text, count])}:{reached}", *(f"  {at}" for at in frames)]
-    others = set(range(size)) - set(stacks)
-    return "\n".join(lines + [f"{name_ranks(others)}: already returned"] * bool(others))
+    if others := set(range(size)) - set(stacks):
+        lines.append(f"{name_ranks(others)}: already returned")
+    return "\n".join(lines)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes.util
 import json
 import os
 import re
@@ -113,11 +112,14 @@ def source(script: str, environment: Environment) -> Environment:
 def with_usable_network(environment: Environment) -> Environment:
     """Google's script forces a plugin that needs libibverbs, which PyTorch's images lack."""
     own = dict(environment.variables)
-    folders = own.get("LD_LIBRARY_PATH", "").split(":")
-    is_there = any(os.path.exists(f"{folder}/libibverbs.so.1") for folder in folders)
-    if own.get("NCCL_NET") == "gIB" and not (is_there or ctypes.util.find_library("ibverbs")):
-        say("warning: NCCL cannot use this machine's RDMA. Install libibverbs1 in the image.")
-        own["NCCL_NET"] = "Socket"
+    if own.get("NCCL_NET") == "gIB":
+        from ctypes.util import find_library
+
+        folders = own.get("LD_LIBRARY_PATH", "").split(":")
+        is_there = any(os.path.exists(f"{folder}/libibverbs.so.1") for folder in folders)
+        if not (is_there or find_library("ibverbs")):
+            say("warning: NCCL cannot use this machine's RDMA. Install libibverbs1 in the image.")
+            own["NCCL_NET"] = "Socket"
     return Environment(environment.python, own)
 
 

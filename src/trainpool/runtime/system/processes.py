@@ -18,6 +18,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 5.0
 # A process that sets no handlers in this long gets its signal all the same.
 _START_WAIT_S = 10.0
+# The exit codes of whatever a stop signal has ended.
+STOP_CODES = tuple(128 + number for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM))
 T = TypeVar("T")
 _held: list[int] = []
 
