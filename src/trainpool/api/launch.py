@@ -97,7 +97,7 @@ def on_hosts(
     include: Sequence[str] = (),
 ) -> Verdict:
     from trainpool.packaging import absent, sources
-    from trainpool.runtime.system.transfer import Entry
+    from trainpool.runtime.system.folders import Entry
     from trainpool.ssh.checks import Needs
     from trainpool.ssh.hosts import Hosts
     from trainpool.ssh.job import SshGroup, SshJob, new_folder

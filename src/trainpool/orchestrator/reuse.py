@@ -22,7 +22,7 @@ from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step import sameness
 from trainpool.runtime.step.file_use import BYTES, UNKNOWN, is_installed, state_of
 from trainpool.runtime.step.sameness import digest
-from trainpool.runtime.system.transfer import is_under, link_or_copy
+from trainpool.runtime.system.folders import is_under, link_or_copy
 
 _LOG = logging.getLogger("trainpool")
 _CHECKPOINTS = "outputs/trainpool-checkpoints"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trainpool.errors import InputError, listing
 from trainpool.runtime.group.supervisor import Command
-from trainpool.runtime.system.transfer import is_under
+from trainpool.runtime.system.folders import is_under
 
 # Where KFP looks for gs://, s3:// and minio://.
 BUCKETS = ("gcs", "s3", "minio")

@@ -18,7 +18,7 @@ from ..specs.task import HIDDEN, unpack
 from ..step import file_use, kept_files, links
 from ..step.placeholders import artifacts_in, local_path
 from ..step.project import Project
-from ..system import site_hook
+from ..system import processes, site_hook
 from ..system.logs import warn
 
 
@@ -50,7 +50,7 @@ def _run(scratch: str, refs: str, command: list[str]) -> int:
     kept_files.gather(given["outputs"], warn)
     if text := file_use.refusal(site):
         raise Problem(text)
-    return 128 - code if code < 0 else code
+    return processes.shell_code(code)
 
 
 def main(unpacked_in: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import Problem
-from ..system.transfer import is_under
+from ..system.folders import is_under
 from . import links
 from .placeholders import artifact_path, artifacts_in, local_path
 from .workload import Step

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from .. import variables
 from ..specs.task import HIDDEN, LOOP_ITEM
+from ..system.folders import hash_of
 from ..system.logs import say
-from ..system.transfer import hash_of
 from .placeholders import artifact_path
 from .project import Project
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..specs.task import HIDDEN
-from ..system import transfer
+from ..system.folders import below, link_or_copy, merge
 from .placeholders import artifacts_in, local_path
 from .project import Project
 
@@ -50,7 +50,7 @@ class KeptFiles:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(path)
-                transfer.link_or_copy(os.path.realpath(f"{source}/{name}"), path)
+                link_or_copy(os.path.realpath(f"{source}/{name}"), path)
                 self._known[source, name] = state
 
     def _states(self) -> dict[tuple[str, str], tuple[int, int]]:
@@ -83,11 +83,11 @@ def gather(outputs: Mapping[str, Any], warn: Callable[[str], None]) -> None:
         if not parts:
             continue
         count = 1 + max(int(part.rpartition("-")[2]) for part in parts)
-        transfer.merge([f"{into}{_PART}{index}" for index in range(count)], into, warn)
+        merge([f"{into}{_PART}{index}" for index in range(count)], into, warn)
         for part in parts:
             shutil.rmtree(part)
         if uri.endswith(BESIDE_OUTPUTS):
-            names = [each.name for each in transfer.below([into]) if os.path.isfile(each.source)]
+            names = [each.name for each in below([into]) if os.path.isfile(each.source)]
             more = f" and {len(names) - 8:,} more" if names[8:] else ""
             warn(
                 f"what it wrote into its copy of the source is kept in {uri}: "

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 
 from ..errors import Problem
-from ..system.transfer import below, is_under
+from ..system.folders import below, is_under
 
 
 def links_in(roots: Iterable[str]) -> Iterator[str]:

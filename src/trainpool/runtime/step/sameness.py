@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..system.claims import LOCK
-from ..system.transfer import hash_of, is_under
+from ..system.folders import hash_of, is_under
 from .file_use import NAMES, THERE, UNKNOWN, WRITTEN, is_installed, state_of
 from .placeholders import local_path
 

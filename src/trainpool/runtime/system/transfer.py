@@ -8,41 +8,21 @@ followed by the sender, so nothing can land outside those roots.
 from __future__ import annotations
 
 import contextlib
-import filecmp
-import hashlib
 import json
 import os
-import shutil
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 from ..errors import Problem
+from .folders import Entry, below, hash_of, is_under, merge
+
+# With what its callers use to choose the files that they send, and to place those that come.
+__all__ = ["Changes", "Entry", "Transfer", "below", "hash_of", "is_under", "merge", "receive"]
 
 _BLOCK = 1 << 20
 _CUT = "the transfer was cut off"
-
-
-class Entry(NamedTuple):
-    root: int
-    # Empty for the root itself, which may be a file.
-    name: str
-    source: str
-
-
-def below(roots: Sequence[str]) -> Iterator[Entry]:
-    def walk(entry: Entry, above: tuple[str, ...]) -> Iterator[Entry]:
-        if os.path.isfile(entry.source):
-            yield entry
-        elif os.path.isdir(entry.source) and (real := os.path.realpath(entry.source)) not in above:
-            yield entry
-            for name in sorted(os.listdir(entry.source)):
-                inner = os.path.join(entry.name, name), os.path.join(entry.source, name)
-                yield from walk(Entry(entry.root, *inner), (*above, real))
-
-    for number, root in enumerate(roots):
-        yield from walk(Entry(number, "", root), ())
 
 
 class Changes:
@@ -125,44 +105,3 @@ def _copy(source: Any, write: Callable[[Any], object], size: int, if_short: str)
         digest, size = zlib.crc32(buffer[:count], digest), size - count
         write(buffer[:count])
     return digest.to_bytes(4, "big")
-
-
-def hash_of(file: IO[bytes], algorithm: str = "sha256") -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    while block := file.read(_BLOCK):
-        digest.update(block)
-    return digest.hexdigest()
-
-
-def link_or_copy(source: str, path: str) -> None:
-    try:
-        os.link(source, path)
-    except OSError:
-        shutil.copy2(source, path)
-
-
-def is_under(path: str, folders: Iterable[str]) -> bool:
-    return any(f"{os.path.normpath(path)}/".startswith(f"{f.rstrip('/')}/") for f in folders)
-
-
-def merge(parts: Sequence[str], into: str, warn: Callable[[str], None]) -> None:
-    """Move each replica's files into one folder. Of two that differ, the first keeps the name."""
-    taken: set[str] = set()
-    for index, part in enumerate(parts):
-        differing = []
-        for _, name, source in list(below([part])):
-            path = os.path.join(into, name)
-            if os.path.isdir(source):
-                os.makedirs(path, exist_ok=True)
-            elif name not in taken and not os.path.isdir(path):
-                taken.add(name)
-                shutil.move(source, path)
-            elif not filecmp.cmp(source, path, shallow=False):
-                differing.append(name)
-                shutil.move(source, f"{path}.replica-{index}")
-        if differing:
-            names = ", ".join(differing[:3]) + (", ..." if differing[3:] else "")
-            warn(
-                f"replica {index} and an earlier one wrote different bytes to {names}; its own end "
-                f"in .replica-{index}"
-            )

@@ -20,7 +20,8 @@ from trainpool.runtime.specs.task import TaskSpec, pack, unpack
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step.placeholders import artifacts_in, json_escape, local_path
 from trainpool.runtime.step.workload import parse_executor_input
-from trainpool.runtime.system import network, processes, transfer
+from trainpool.runtime.system import network, processes
+from trainpool.runtime.system.folders import is_under, merge
 from trainpool.targets import endpoints, mounts
 from trainpool.targets.execution import Execution, Running, on_this_machine, warning_line
 from trainpool.targets.step_command import StepCommand
@@ -117,7 +118,7 @@ class _Job:
             return verdict
         # A cluster would lose these, but they may show what went wrong.
         parts = [str(disk / "files/outputs") for disk in self._disks]
-        transfer.merge(parts, self._outputs, self._warn)
+        merge(parts, self._outputs, self._warn)
         if verdict.code:
             return verdict
         why = reports.problem or "the outputs of a replica did not arrive"
@@ -150,7 +151,7 @@ class _Job:
         path = local_path(uri)
         if path != uri:
             path = f"{self._execution.home}{path}"
-        is_shared = transfer.is_under(path, [str(self._execution.record.parent / "workspace")])
+        is_shared = is_under(path, [str(self._execution.record.parent / "workspace")])
         return path if os.path.exists(path) and not is_shared else None
 
     def _place(self, index: int) -> str:

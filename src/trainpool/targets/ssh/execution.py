@@ -24,7 +24,7 @@ from trainpool.runtime.specs.task import TaskSpec
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step.placeholders import artifacts_in
 from trainpool.runtime.step.workload import secrets_from_environment
-from trainpool.runtime.system import transfer
+from trainpool.runtime.system.folders import below
 from trainpool.runtime.system.logs import LogFile
 from trainpool.ssh.checks import Needs, check
 from trainpool.ssh.hosts import Hosts
@@ -93,7 +93,7 @@ def on_hosts(target: Ssh, execution: Execution) -> Iterator[Running]:
     remote["outputs"] = _moved(given["outputs"], outwards)
     for artifact in artifacts_in(remote["inputs"]):
         artifact["uri"] = dict(outwards).get(artifact["uri"], artifact["uri"])
-    files = transfer.below([here for _, here in copied])
+    files = below([here for _, here in copied])
     job = SshJob(
         task=task.name,
         entry="step",
