@@ -49,6 +49,7 @@ def refusal(code):
     [
         ("os.path.exists('meta.pkl')", "meta.pkl"),
         ("pathlib.Path('meta.pkl').resolve().is_file()", "meta.pkl"),
+        ("exec('def resolve(): os.path.exists(\"meta.pkl\")'); resolve()", "meta.pkl"),
         ("os.access('shards/../meta.pkl', os.R_OK)", "meta.pkl"),
         ("open(b'meta.pkl')", "meta.pkl"),
         ("import local_settings", "local_settings.py"),

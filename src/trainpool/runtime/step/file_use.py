@@ -33,8 +33,6 @@ _EVENTS = {
     *(*_CHANGES, "open", "os.truncate", "os.listdir", "os.scandir", "sqlite3.connect"),
     *("subprocess.Popen", "os.exec", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
 }
-# These ask for a folder or for a full name, and so for no file to read.
-_NO_READERS = ("isdir", "is_dir", "resolve")
 
 
 def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]) -> str:
@@ -88,9 +86,11 @@ class _Watched:
 
     def __call__(self, path: Any, *args: Any, **options: Any) -> Any:
         caller, is_other = sys._getframe().f_back, False
+        # To ask for a folder, a full name or the place of a copy is to ask for no file to read.
         for frame in filter(None, (caller, caller and caller.f_back)):
-            code = frame.f_code
-            is_other |= code.co_name in _NO_READERS or code.co_filename.endswith("/shutil.py")
+            name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
+            is_other |= name == "isdir" or module == "shutil"
+            is_other |= name in ("is_dir", "resolve") and module.startswith("pathlib")
         if options.get("dir_fd") is None and not is_other:
             self._watcher.on(self._watcher.looked_for, path)
         return self.__wrapped__(path, *args, **options)
@@ -269,6 +269,9 @@ def start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:
         for each in ("dir_fd", "effective_ids", "fd", "follow_symlinks"):
             if original in (functions := getattr(os, f"supports_{each}")):
                 functions.add(getattr(os, name))
+    # Before Python 3.11 pathlib keeps the original, and an editable install imports it early.
+    if accessor := getattr(sys.modules.get("pathlib"), "_NormalAccessor", None):
+        accessor.stat = os.stat
 
     # Python calls this for each id() too, and a method would make that three times as dear.
     def audit(event: str, args: Any) -> None:
