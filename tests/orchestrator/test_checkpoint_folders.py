@@ -79,7 +79,7 @@ def test_iterations_of_a_loop_never_share_one():
 
 
 def test_identical_executions_at_one_time_do_not_share_one():
-    both = [Training("saved", Key("a", "a", {}), {}, run, run) for run in "12"]
+    both = [Training("saved", Key("a", "a", {}), {}, run, run, "log") for run in "12"]
     assert [each.checkpoints.folder for each in both] == ["saved/a", "saved/a-2"]
     for each in both:
         each.release()
