@@ -16,7 +16,7 @@ from typing import Any
 
 from trainpool.config.text import read_text
 from trainpool.errors import InputError, TrainpoolError, did_you_mean, listing
-from trainpool.ir import files, yaml_guard
+from trainpool.ir import files, quick_kfp, yaml_guard
 from trainpool.ir.pipeline import Json, Pipeline
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -116,6 +116,7 @@ def _import(where: str, do_import: Callable[[], ModuleType]) -> ModuleType:
     try:
         # Standard output is for results.
         with contextlib.redirect_stdout(sys.stderr):
+            quick_kfp.import_kfp()
             return do_import()
     except TrainpoolError:
         raise
