@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from benchmarks.measure import OURS, PEERS, PROGRAMS, ROOT, figures, output, row
-from trainpool.components.llm import models
+from trainpool.components.llm.model import pretrained
 
 ROWS = int(os.environ.get("ROWS", "200000"))
 # `cpu` counts all processes' time, for a machine that is busy with other work.
@@ -28,7 +28,7 @@ def write_chats(rows: int, turns: int) -> str:
 
 
 def chats() -> Iterator[str]:
-    model = models.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "", "", weights=False)
+    model = pretrained.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "", "", weights=False)
     program, few = PROGRAMS / "prepare.py", ROWS // 10
     small, large = write_chats(few, 2), write_chats(ROWS, 2)
     said = "".join(output(OURS / "python", program, "ours", model, f) for f in (small, large))

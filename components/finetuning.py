@@ -19,9 +19,10 @@ PACKAGES = [
     "sentencepiece",
     "protobuf",
 ]
+_FOLDERS = ["training", "training/trackers", "llm", "llm/data", "llm/model"]
 _NOT_NEEDED = ["training/user_model", "training/samples", "training/streams"]
-_FOR_CLASSIFIERS = "classifier labelled labels"
-_FOR_CAUSAL = "causal sft head last_block attention shapes chats masks templates tokenizing"
+_FOR_CLASSIFIERS = ["classifier", "labelled", "data/labels"]
+_FOR_CAUSAL = ["causal", "model/sft", "model/head", "model/last_block", "model/attention"]
 
 
 @with_recipe(
@@ -177,14 +178,14 @@ def finetune_classes(
     return facts["accuracy"], facts["f1"]
 
 
-def _component(function: Any, name: str, others: str) -> Any:
+def _component(function: Any, name: str, folders: list[str], others: list[str]) -> Any:
     """Room in a pipeline is scarce, so each travels without the other's modules."""
-    without = [*_NOT_NEEDED, *(f"llm/{module}" for module in others.split())]
-    files = builder.own_modules("training", "llm", without=[f"{each}.py" for each in without])
+    without = [*_NOT_NEEDED, *(f"llm/{module}" for module in others)]
+    files = builder.own_modules(*folders, without=[f"{each}.py" for each in without])
     return builder.make_component(
         function, name, files, code=name, base_image=TORCH_IMAGE, packages_to_install=PACKAGES
     )
 
 
-finetune = _component(finetune_causal, "finetune", _FOR_CLASSIFIERS)
-finetune_classifier = _component(finetune_classes, "finetune_classifier", _FOR_CAUSAL)
+finetune = _component(finetune_causal, "finetune", [*_FOLDERS, "llm/chat"], _FOR_CLASSIFIERS)
+finetune_classifier = _component(finetune_classes, "finetune_classifier", _FOLDERS, _FOR_CAUSAL)

@@ -83,7 +83,8 @@ def training_component(
         _check_defaults(defaults or {})
         found = modules.pack(functions.imports, packed, functions.files)
         written = hashlib.sha256(repr(sorted(functions.written)).encode()).hexdigest()
-        code = {**builder.own_modules("training"), "user_functions.py": functions.source.encode()}
+        code = builder.own_modules("training", "training/trackers")
+        code["user_functions.py"] = functions.source.encode()
         return builder.make_component(
             train,
             name,

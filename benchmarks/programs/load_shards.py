@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from trainpool.components import finetune
-from trainpool.components.llm import trainee
-from trainpool.components.llm.base import Base
+from trainpool.components.llm.model import trainee
+from trainpool.components.llm.model.base_model import Base
 from trainpool.components.training.process_group import joined
 from trainpool.components.training.recipe import Recipe
 

@@ -9,9 +9,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from .checking import Score
+from .data.token_file import IGNORED, Tokens
+from .model.sft import NextToken
 from .run import Run
-from .sft import NextToken
-from .store import IGNORED, Tokens
 
 _SAMPLE_TOKENS = 32
 

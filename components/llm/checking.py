@@ -10,9 +10,9 @@ import numpy as np
 
 from ..training.parallel import blocks
 from ..training.recipe import BadInput
-from . import models
-from .base import Base
-from .memory import free_bytes
+from .model import pretrained
+from .model.base_model import Base
+from .model.memory import free_bytes
 
 _FEWEST, _MOST = 32, 512
 
@@ -34,13 +34,13 @@ def rows_to_check(lengths: Any, trained: float, seed: int) -> Any:
 
 def load(base: Base, folder: str, is_whole: bool, device: Any) -> Any:
     place, room = folder if is_whole else base.folder, free_bytes(device) * 0.7
-    size = sum(file.stat().st_size for file in models.weight_files(place))
+    size = sum(file.stat().st_size for file in pretrained.weight_files(place))
     # On the CPU, the files are mapped and need no room.
     is_large = device.type == "cuda" and size > room and (is_whole or not base.is_quantized)
     options = {"dtype": "auto", "device_map": {"": "cpu" if is_large else device}}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model = models.load(base.kind, place, use_kernels=False, **options)
+        model = pretrained.load(base.kind, place, use_kernels=False, **options)
         if not is_whole:
             # As `from_pretrained` does for an adapter, which would fetch the base once more.
             model.load_adapter(folder)

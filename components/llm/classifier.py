@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from ..training.batches import Piece, Rows, moved
 from ..training.recipe import BadInput
-from .base import Base
 from .checking import Score
+from .data.labels import in_order, key_of
+from .data.token_file import Tokens, padded
 from .labelled import LabelledPreparation
-from .labels import in_order, key_of
+from .model.base_model import Base
 from .run import Run
-from .store import Tokens, padded
 
 _KIND = "AutoModelForSequenceClassification"
 # A larger matrix is more than a platform's metadata should hold.

@@ -19,7 +19,7 @@ from pyarrow import fs
 
 from ..training.checkpoint_folders import this_execution
 from ..training.recipe import BadInput
-from .storage import files_in, is_remote, open_store
+from .data.remote_files import files_in, is_remote, open_store
 
 _CLAIM = ".trainpool-claim-"
 _LAPSE_S, _TRIES = 120, 4

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from ..training.recipe import BadInput
-from .cells import as_text, fold, is_empty, is_set
-from .labels import Labels, name_of
-from .notes import Note, Notes, about
+from .data.cells import as_text, fold, is_empty, is_set
+from .data.labels import Labels, name_of
+from .data.notes import Note, Notes, about
+from .data.prompt_template import Template
+from .data.readers import Reader, Row
+from .data.token_file import Batch, Limit
 from .preparing import Preparation, Prepared
-from .prompt_template import Template
-from .readers import Reader, Row
-from .store import Batch, Limit
 
 # The columns that are found without being named. The first of each wins over the others.
 _USUAL = {

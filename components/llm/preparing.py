@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from ..training.recipe import BadInput
-from . import models, sources, workers
-from .notes import Notes, about
-from .readers import Reader, Row
-from .store import Batch, Limit, Stored
+from .data import process_pool, sources
+from .data.notes import Notes, about
+from .data.readers import Reader, Row
+from .data.token_file import Batch, Limit, Stored
+from .model import pretrained
 
 # How many of the first rows have their places kept.
 PLACES = 1000
@@ -75,12 +76,14 @@ class Preparation:
             for rows, label in self._sources(self.reader(shapes), scratch)
             if rows
         ]
-        self.folder = models.fetch(inputs["base_model"], inputs["revision"], scratch, weights=False)
+        self.folder = pretrained.fetch(
+            inputs["base_model"], inputs["revision"], scratch, weights=False
+        )
         check_model(self.folder)
         # Unless this is set, the tokenizer warns in each process that is forked.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self.tokenizer = models.load_tokenizer(self.folder)
-        most, self._vocabulary = models.limits(self.folder)
+        self.tokenizer = pretrained.load_tokenizer(self.folder)
+        most, self._vocabulary = pretrained.limits(self.folder)
         self.length = int(min(inputs["max_length"] or most, most))
         self._added = np.array(list(self.tokenizer.get_added_vocab().values()), np.int32)
         self._learned: set[int] = set()
@@ -121,7 +124,7 @@ class Preparation:
 
     # A classifier has its own of these four, and travels without the modules that they import.
     def shapes(self) -> Any:
-        from .shapes import Shapes
+        from .chat.shapes import Shapes
 
         return Shapes(self.inputs)
 
@@ -129,9 +132,9 @@ class Preparation:
         return Reader(shapes.fits, self.notes)
 
     def encoder(self, shapes: Any, now: datetime) -> Any:
-        from .tokenizing import Encoder
+        from .chat.tokenizing import Encoder
 
-        stops = models.generation(self.folder)["eos_token_id"]
+        stops = pretrained.generation(self.folder)["eos_token_id"]
         return Encoder(self.tokenizer, shapes, self.limit(), now, stops)
 
     def take(self, batch: Batch) -> None:
@@ -161,7 +164,7 @@ class Preparation:
 
     def _write(self, file: Any, encoder: Any, rows: Iterator[Row]) -> Any:
         counts, done = [], 0
-        for batch in workers.mapped(encoder, self._batches(rows)):
+        for batch in process_pool.mapped(encoder, self._batches(rows)):
             self.check_token(int(max(batch.tokens.max(), ~batch.tokens.min())))
             self.take(batch)
             file.write(batch.tokens.tobytes())

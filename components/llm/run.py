@@ -20,16 +20,18 @@ from ..training.checkpoint_folders import outlasts_execution
 from ..training.dealing import Dealer
 from ..training.process_group import Group, joined
 from ..training.recipe import BadInput, Recipe
-from ..training.reporting import Reporter, reporting
+from ..training.trackers.reporting import Reporter, reporting
 from ..training.trainer import Trainer
-from . import checking, libraries, models, preparing, report, storage, trainee
-from .base import Base
+from . import checking, html_page, preparing
 from .checking import Score
-from .compiling import compiled
+from .data import remote_files
+from .data.token_file import Tokens
 from .destination import Export
-from .memory import Memory, peak_bytes
-from .model_files import add_serving_files
-from .store import Tokens
+from .model import libraries, pretrained, trainee
+from .model.base_model import Base
+from .model.compiling import compiled
+from .model.memory import Memory, peak_bytes
+from .model.model_files import add_serving_files
 
 _RANGES = {
     "lora_rank": (1, 4096),
@@ -49,7 +51,7 @@ class Run:
 
     @classmethod
     def start(cls, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = storage.as_rehearsed(inputs)
+        inputs = remote_files.as_rehearsed(inputs)
         recipe = Recipe.from_inputs(inputs)
         _check(inputs, recipe)
         libraries.set_up()
@@ -71,7 +73,7 @@ class Run:
         self._export = Export(inputs["export_uri"]) if inputs["export_uri"] else None
         # The cheap checks come before the download.
         if self._export and group.rank == 0:
-            on_platform = storage.is_remote(inputs["model"].uri)
+            on_platform = remote_files.is_remote(inputs["model"].uri)
             self._export.check(on_platform or "KUBERNETES_SERVICE_HOST" in os.environ)
         now = group.decided_by_first(_first_start)
         found = group.once_per_machine(lambda: self._prepare(now))
@@ -84,7 +86,7 @@ class Run:
         if group.decided_by_first(lambda: training.digest) != training.digest:
             raise BadInput("the replicas read different rows. Give each the same data and model.")
         group.say(f"{len(training):,} rows to train on, and {len(held_out):,} held out")
-        self.tokenizer = models.load_tokenizer(self.folder)
+        self.tokenizer = pretrained.load_tokenizer(self.folder)
 
     def train(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -185,7 +187,7 @@ class Run:
         ends = (0, facts["loss_before"]), (facts["steps"], facts["loss_after"])
         held_out = [ends[0], *self.trainer.held_out_curve, ends[1]]
         curves = {"Training loss": self.trainer.curve, "Held-out loss": held_out}
-        page = report.page({**about, **facts}, curves, tables)
+        page = html_page.page({**about, **facts}, curves, tables)
         Path(inputs["report"].path).write_text(page, encoding="utf-8")
         if self._export:
             self._export.copy(folder)
@@ -229,7 +231,9 @@ class Run:
 
         try:
             prepared = self.preparation(inputs, self._scratch, say, now, check).divide()
-            return prepared, models.fetch(inputs["base_model"], inputs["revision"], self._scratch)
+            return prepared, pretrained.fetch(
+                inputs["base_model"], inputs["revision"], self._scratch
+            )
         except BadInput as error:
             return error
 
@@ -246,7 +250,7 @@ class Run:
         found["the rows"] = [self.prepared.training.digest, *self.prepared.labels]
         # A restart has the same model, and reading a large one takes minutes.
         if self.group.rank == 0 and (outlasts_execution() or self.recipe.resume_from):
-            found["base_model"] = models.digest(self.folder)
+            found["base_model"] = pretrained.digest(self.folder)
         return found
 
 

@@ -17,9 +17,9 @@ from . import parallel, randomness
 from .batches import Piece, Pieces
 from .checkpoint_folders import outlasts_execution
 from .process_group import Group
-from .progress import Progress, require_finite
 from .recipe import BadInput, Recipe
-from .reporting import Reporter
+from .step_sync import Progress, require_finite
+from .trackers.reporting import Reporter
 from .unused import Unused
 
 

@@ -21,8 +21,8 @@ from .checkpoint_folders import before_restart, outlasts_execution
 from .parallel import full_state
 from .process_group import Group, joined
 from .recipe import BadInput, Recipe
-from .reporting import Reporter, reporting
 from .streams import Stream, is_stream
+from .trackers.reporting import Reporter, reporting
 from .trainer import Trainer
 
 

@@ -14,16 +14,16 @@ def stock(monkeypatch):
 @pytest.fixture(scope="session")
 def chat_model():
     """The folder of a real chat model, without its weights."""
-    from trainpool.components.llm import models
+    from trainpool.components.llm.model import pretrained
 
-    return models.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "", "", weights=False)
+    return pretrained.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "", "", weights=False)
 
 
 @pytest.fixture(scope="session")
 def loaded_tokenizer(chat_model):
-    from trainpool.components.llm import models
+    from trainpool.components.llm.model import pretrained
 
-    return models.load_tokenizer(chat_model)
+    return pretrained.load_tokenizer(chat_model)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Short ways to write rows, for the tests of fine-tuning's data."""
 
-from trainpool.components.llm.shapes import Shapes
+from trainpool.components.llm.chat.shapes import Shapes
 
 INPUTS = ("messages_column", "prompt_column", "completion_column", "text_column", "prompt_template")
 FUNCTION = {

@@ -19,7 +19,7 @@ from trainpool.components.llm.classifier import ClassifierRun
 from trainpool.components.training import user_model
 from trainpool.components.training.process_group import joined
 from trainpool.components.training.recipe import Recipe
-from trainpool.components.training.reporting import reporting
+from trainpool.components.training.trackers.reporting import reporting
 
 TUNING = {"max_steps": 3, "global_batch_size": 5, "learning_rate": 0.01, "lora_dropout": 0.0}
 TUNINGS = {

@@ -14,9 +14,9 @@ from transformers.integrations import sdpa_attention
 
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up
-from trainpool.components.llm import attention, compiling, libraries, memory
-from trainpool.components.llm.sft import NextToken
-from trainpool.components.llm.store import Tokens
+from trainpool.components.llm.data.token_file import Tokens
+from trainpool.components.llm.model import attention, compiling, libraries, memory
+from trainpool.components.llm.model.sft import NextToken
 from trainpool.components.training.process_group import Group
 from trainpool.components.training.recipe import BadInput, Recipe
 

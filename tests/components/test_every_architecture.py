@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.components import tiny_models
-from trainpool.components.llm.base import Base
+from trainpool.components.llm.model.base_model import Base
 from trainpool.components.training.recipe import BadInput
 
 pytestmark = [pytest.mark.slow, pytest.mark.repeat]

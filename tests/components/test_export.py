@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from tests.components import tiny_models
 from tests.components.tiny_models import END, save, trained
 from tests.rigs.marks import repeats
-from trainpool.components.llm import adapters, checking, models
+from trainpool.components.llm import checking
+from trainpool.components.llm.model import adapters, pretrained
 from trainpool.components.training.recipe import BadInput
 
 pytestmark = pytest.mark.slow
@@ -178,8 +179,8 @@ def test_a_base_that_lacks_a_weight_is_refused(name, strategy):
 
 def test_a_file_in_the_hubs_cache_has_the_digest_of_its_copy():
     """With Xet, the link that is named by the SHA-256 leads to a file that is named otherwise."""
-    expected, weights = models.digest(save("llama")), Path("base/model.safetensors")
+    expected, weights = pretrained.digest(save("llama")), Path("base/model.safetensors")
     blob = Path(hashlib.sha256(weights.read_bytes()).hexdigest()).absolute()
     blob.symlink_to(weights.rename("f" * 64))
     weights.symlink_to(blob)
-    assert models.digest("base") == expected
+    assert pretrained.digest("base") == expected

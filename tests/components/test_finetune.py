@@ -208,7 +208,7 @@ class CloudStorage(Service):
 def test_to_and_from_cloud_storage():
     code = """if True:
         from trainpool.components.llm.destination import Export
-        from trainpool.components.llm.storage import download
+        from trainpool.components.llm.data.remote_files import download
         export = Export("gs://bucket/out")
         export.check(True)
         export.copy("model")

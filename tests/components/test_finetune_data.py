@@ -18,9 +18,10 @@ from pyarrow import parquet
 
 from tests.components.finetune_rows import assistant, call, chat, shapes, user
 from tests.rigs.project import write_files
-from trainpool.components.llm import report, sources
-from trainpool.components.llm.notes import Notes, about
-from trainpool.components.llm.readers import Reader
+from trainpool.components.llm import html_page
+from trainpool.components.llm.data import sources
+from trainpool.components.llm.data.notes import Notes, about
+from trainpool.components.llm.data.readers import Reader
 from trainpool.components.training.recipe import BadInput
 
 PAIRS = [('a, b; "c"\né', "010"), ("d", "1.10")]
@@ -315,6 +316,6 @@ def test_what_the_datasets_library_saves():
 
 def test_text_stays_text_in_the_report():
     tables = {"Samples": [["<b>", ""], ["<script>", "&"]]}
-    page = report.page({"base_model": "<b>"}, {"Loss": [(1, 2.0), (2, 1.0)]}, tables)
+    page = html_page.page({"base_model": "<b>"}, {"Loss": [(1, 2.0), (2, 1.0)]}, tables)
     assert "<b>" not in page and "<script>" not in page and "&lt;script&gt;" in page
     assert 'points="330.0,20.0 610.0,120.0' in page

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.components.finetune_rows import TOOLS, assistant, call, chat, shapes, system, tool, user
-from trainpool.components.llm.masks import Masker
-from trainpool.components.llm.store import Limit
-from trainpool.components.llm.tokenizing import Encoder
+from trainpool.components.llm.chat.masks import Masker
+from trainpool.components.llm.chat.tokenizing import Encoder
+from trainpool.components.llm.data.token_file import Limit
 from trainpool.components.training.recipe import BadInput
 
 pytestmark = pytest.mark.slow

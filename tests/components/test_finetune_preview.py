@@ -16,8 +16,10 @@ from tests.components.finetune_rows import INPUTS, assistant, chat, user
 from tests.rigs.project import write_files
 from trainpool.cli import cli
 from trainpool.components import finetune
-from trainpool.components.llm import models, preparing, workers
-from trainpool.components.llm.tokenizing import Encoder
+from trainpool.components.llm import preparing
+from trainpool.components.llm.chat.tokenizing import Encoder
+from trainpool.components.llm.data import process_pool
+from trainpool.components.llm.model import pretrained
 from trainpool.components.training.recipe import BadInput
 
 pytestmark = pytest.mark.slow
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def model(chat_model, tokenizer, monkeypatch):
-    monkeypatch.setattr(models, "load_tokenizer", {chat_model: tokenizer}.get)
+    monkeypatch.setattr(pretrained, "load_tokenizer", {chat_model: tokenizer}.get)
     return chat_model
 
 
@@ -51,7 +53,7 @@ def test_any_number_of_processes_gives_the_same_rows(model, tokenizer, monkeypat
     write("rows", counting(200))
     found, said = [], []
     for cores in (1, 3):
-        monkeypatch.setattr(workers, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(process_pool, "cores", lambda cores=cores: cores)
         # As it reaches the other ranks.
         sent = pickle.dumps(prepare(model, said.append))
         assert len(sent) < 1000

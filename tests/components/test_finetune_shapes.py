@@ -15,7 +15,7 @@ from tests.components.finetune_rows import (
     tool,
     user,
 )
-from trainpool.components.llm.shapes import Example
+from trainpool.components.llm.chat.shapes import Example
 from trainpool.components.training.recipe import BadInput
 
 PLAIN = [system("Be brief"), user("Hi\n\nthere"), assistant("Hello")]

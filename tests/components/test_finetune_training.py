@@ -14,7 +14,14 @@ import transformers
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up, trained
 from tests.rigs.marks import repeats
-from trainpool.components.llm import adapters, attention, last_block, memory, models, trainee
+from trainpool.components.llm.model import (
+    adapters,
+    attention,
+    last_block,
+    memory,
+    pretrained,
+    trainee,
+)
 from trainpool.components.training.dealing import Dealer
 from trainpool.components.training.recipe import BadInput
 from trainpool.components.training.trainer import Trainer
@@ -193,8 +200,8 @@ def test_what_the_config_rules_out_is_refused_before_the_weights(
     monkeypatch.setattr(memory, "free_bytes", lambda _: 80 << 30)
     transformers.AutoConfig.for_model(model_type).save_pretrained("base")
     tiny_models.tokenizer().save_pretrained("base")
-    fetch = models.fetch
-    monkeypatch.setattr(models, "fetch", lambda *given, weights: fetch(*given, weights))
+    fetch = pretrained.fetch
+    monkeypatch.setattr(pretrained, "fetch", lambda *given, weights: fetch(*given, weights))
     with pytest.raises(BadInput, match=message):
         trained("base", **inputs)
 

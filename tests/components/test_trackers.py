@@ -17,8 +17,9 @@ from tests.components import tiny_models
 from tests.rigs import processes
 from tests.rigs.processes import Started, overrides, wait_for
 from trainpool.components import finetune_classifier, train_digits
-from trainpool.components.training import following, progress, reporting
+from trainpool.components.training import step_sync
 from trainpool.components.training.recipe import BadInput, Recipe
+from trainpool.components.training.trackers import reporting, tracker_process
 from trainpool.components.training.user_model import train_and_export
 
 slow, repeat = pytest.mark.slow, pytest.mark.repeat
@@ -180,14 +181,14 @@ def test_what_looks_like_a_secret_is_hidden():
     secret = {"hf_token": SECRET, "db": [{"password": SECRET}], "apiKey": [SECRET]}
     secret |= {"a": f"s3://me:{SECRET}@host/x", "b": f"https://host/x?sig={SECRET}"}
     secret |= {"c": f"hf_{SECRET * 4}"}
-    found = dict(following._flat({**plain, "options": secret}))
+    found = dict(tracker_process._flat({**plain, "options": secret}))
     assert found.items() >= plain.items() and SECRET not in str(found)
     assert found["options.a"] == "s3://(hidden)@host/x" and "options.db.0.password" in found
 
 
 @slow
 def test_the_metrics_log_has_at_most_a_thousand_points_and_the_last_step(train, monkeypatch):
-    monkeypatch.setattr(progress, "_POINT_EVERY_S", 1e9)
+    monkeypatch.setattr(step_sync, "_POINT_EVERY_S", 1e9)
     train(max_steps=1001, checkpoint_every_steps=0, eval_dataset=dsl.Dataset(uri="unused"))
     *points, held_out = logged()
     assert [point["step"] for point in points] == [*range(2, 1001, 2), 1001]
@@ -199,7 +200,7 @@ def test_the_metrics_log_has_at_most_a_thousand_points_and_the_last_step(train, 
 
 @slow
 def test_a_long_training_does_not_wait_for_its_thousandth_part(train, monkeypatch):
-    monkeypatch.setattr(progress, "_POINT_EVERY_S", 0)
+    monkeypatch.setattr(step_sync, "_POINT_EVERY_S", 0)
     with pytest.raises(ValueError, match="a fault"):
         train(max_steps=10**6, checkpoint_every_steps=0, at={3: fail})
     assert logged()[0]["step"] == 1

@@ -49,7 +49,7 @@ def test_the_cpu_can_be_asked_for(monkeypatch):
 def test_fine_tuning_counts_on_its_share_of_a_gpu(monkeypatch):
     import torch
 
-    from trainpool.components.llm.memory import free_bytes
+    from trainpool.components.llm.model.memory import free_bytes
 
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60 << 30, 80 << 30))
     assert free_bytes(torch.device("cuda")) == 60 << 30
@@ -63,7 +63,7 @@ def test_fine_tuning_counts_on_its_share_of_this_machines_memory(monkeypatch):
     import psutil
     import torch
 
-    from trainpool.components.llm.memory import free_bytes
+    from trainpool.components.llm.model.memory import free_bytes
 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=6000))
     monkeypatch.setenv("WORLD_SIZE", "6")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..training.recipe import BadInput
-from .cells import as_text, fold, is_empty, is_set, parsed, refuse_media, take
-from .notes import Note
+from ...training.recipe import BadInput
+from ..data.cells import as_text, fold, is_empty, is_set, parsed, refuse_media, take
+from ..data.notes import Note
 
 Message = dict[str, Any]
 # In a message that is not to be learned. It is removed before a template sees it.

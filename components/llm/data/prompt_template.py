@@ -6,7 +6,7 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from .cells import as_text, is_empty
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from .notes import Notes
 from .number_formats import shown
 from .splits import split_of

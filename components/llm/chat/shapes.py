@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
+from ..data.cells import as_text, fold, is_empty, is_set, parsed, refuse_media, take
+from ..data.json_rows import is_chat
+from ..data.notes import Note
+from ..data.prompt_template import Template
 from . import chats
-from .cells import as_text, fold, is_empty, is_set, parsed, refuse_media, take
 from .chats import SKIP, Message
-from .json_rows import is_chat
-from .notes import Note
-from .prompt_template import Template
 
 # The columns that are found without being named. The first of each wins over the others.
 _USUAL = {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 
 IGNORED = -100
 

@@ -16,13 +16,13 @@ import numpy as np
 import psutil
 import torch
 
-from ..training import parallel
-from ..training.batches import moved
-from ..training.process_group import Group
-from ..training.recipe import BadInput, Recipe
-from ..training.trainer import Trainer
+from ...training import parallel
+from ...training.batches import moved
+from ...training.process_group import Group
+from ...training.recipe import BadInput, Recipe
+from ...training.trainer import Trainer
+from ..data.token_file import Tokens
 from . import adapters
-from .store import Tokens
 
 # Larger passes are no faster.
 _ENOUGH_TOKENS = {"cuda": 8192, "cpu": 1024}

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
+from ..data.notes import Note
 from .chats import Message
-from .notes import Note
 from .shapes import Example
 from .templates import MARK, Template, unsure
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..training.recipe import BadInput
-from . import storage
+from ...training.recipe import BadInput
+from . import remote_files
 from .readers import Reader, Row
 from .splits import split_of
 
@@ -27,8 +27,8 @@ Splits = tuple[Iterator[Row], Any]
 
 def locate(name: str, split: str, reader: Reader, scratch: str, held_out: bool) -> Splits:
     path = Path(name).expanduser()
-    if storage.is_remote(name):
-        path = Path(storage.download(name, scratch, "data"))
+    if remote_files.is_remote(name):
+        path = Path(remote_files.download(name, scratch, "data"))
     elif not (path.exists() or path.is_absolute() or (path.suffix and _DATA.fullmatch(path.name))):
         return _dataset(reader, "load_dataset", name, *name.split(":", 1), split=split), None
     return at(path, name, split, reader, held_out)

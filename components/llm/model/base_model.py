@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..training.parallel import blocks
-from ..training.recipe import BadInput
-from . import models
+from ...training.parallel import blocks
+from ...training.recipe import BadInput
+from . import pretrained
 
 CAUSAL = "AutoModelForCausalLM"
 # The parts of a model that text does not pass through.
@@ -30,7 +30,7 @@ class Base:
     def __init__(self, folder: str, kind: str = CAUSAL, **settings: Any) -> None:
         """`settings` change the model's config. Only the config is read here."""
         self.folder, self.kind, self.settings = folder, kind, settings
-        self.config = models.load("AutoConfig", folder, **settings)
+        self.config = pretrained.load("AutoConfig", folder, **settings)
         # The weights that its files lack, which start at random.
         self.missing: set[str] = set()
         # For a head of another size, the rows of the base's own with which it starts.
@@ -71,7 +71,7 @@ class Base:
         )
 
     def load(self, dtype: Any, **options: Any) -> Any:
-        model, found = models.load(
+        model, found = pretrained.load(
             self.kind,
             self.folder,
             dtype=dtype,

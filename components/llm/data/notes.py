@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 
 # Takes a warning about the file or the row at hand.
 Note = Callable[[str], None]

@@ -1,4 +1,4 @@
-"""TensorBoard, MLflow and Weights & Biases, for `following.py`.
+"""TensorBoard, MLflow and Weights & Biases, for `tracker_process.py`.
 
 Each is a generator. It first yields where the run is, and the last step that the run has of each
 name. It is then sent lists of (name, value, step), and at last the status.

@@ -22,9 +22,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint_folders import outlasts_execution, this_execution
-from .process_group import Group
-from .recipe import TRACKERS, BadInput, Recipe
+from ..checkpoint_folders import outlasts_execution, this_execution
+from ..process_group import Group
+from ..recipe import TRACKERS, BadInput, Recipe
 
 # For the trackers to finish, after a training that succeeded and after one that did not.
 _WAIT_S, _HURRIED_S = 60, 5
@@ -122,7 +122,7 @@ class _Follower(threading.Thread):
     def __init__(self, name: str, scratch: str, package: str, group: Group) -> None:
         super().__init__(name=name, daemon=True)
         self._group, self._warned = group, False
-        command = [sys.executable, str(Path(__file__).with_name("following.py"))]
+        command = [sys.executable, str(Path(__file__).with_name("tracker_process.py"))]
         self._process: Any = subprocess.Popen(
             [*command, name, scratch, package, str(os.getpid())],
             stdin=subprocess.DEVNULL,

@@ -97,7 +97,7 @@ def main(name: str, scratch: str, package: str, parent: str) -> None:
         is_last, pause_s = ended.is_set(), _EVERY_S
         try:
             if not tracker:
-                tracker = getattr(importlib.import_module("trackers"), f"to_{name}")(run)
+                tracker = getattr(importlib.import_module("clients"), f"to_{name}")(run)
                 where, last = next(tracker)
                 say(where)
             count = len(points)

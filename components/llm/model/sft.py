@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from ..training.batches import moved
-from ..training.process_group import Group
-from ..training.recipe import BadInput
+from ...training.batches import moved
+from ...training.process_group import Group
+from ...training.recipe import BadInput
+from ..data.token_file import IGNORED, Tokens, padded
 from . import attention
-from .base import is_for_text
+from .base_model import is_for_text
 from .head import Head, hidden_states
 from .last_block import LearnedOnly
-from .store import IGNORED, Tokens, padded
 
 
 class NextToken:

@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from . import json_rows, tables
 from .notes import Notes
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..training.parallel import blocks
+from ...training.parallel import blocks
 
 
 class LearnedOnly:

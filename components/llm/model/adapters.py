@@ -15,8 +15,8 @@ import torch
 import transformers
 from peft.tuners import lora
 
-from ..training.recipe import BadInput
-from .base import is_for_text
+from ...training.recipe import BadInput
+from .base_model import is_for_text
 
 LINEAR = torch.nn.Linear, transformers.Conv1D
 # Linear layers that compute something else, and models whose kernels read `out_proj` themselves.

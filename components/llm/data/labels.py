@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from .cells import as_text
 from .notes import Notes
 

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 
 _MEDIA = re.compile(r"(input)?(image|audio|video|img)s?(url|uri|path|file)?s?")
 

@@ -12,8 +12,8 @@ import safetensors
 import transformers
 from safetensors.torch import load_file, save_file
 
-from . import models
-from .base import CAUSAL, Base, tensors
+from . import pretrained
+from .base_model import CAUSAL, Base, tensors
 
 
 class Shards:
@@ -71,7 +71,7 @@ class Shards:
                     named = {name: weights.get_tensor(name) for name in names}
                     save_file(named, self._new_file(), {"format": "pt"})
         if type(base.outline.config) is not type(base.config):
-            config = models.load("AutoConfig", base.folder)
+            config = pretrained.load("AutoConfig", base.folder)
             config.dtype = config.get_text_config().dtype = self._dtype
             config.save_pretrained(self._folder)
 
@@ -82,12 +82,12 @@ class Shards:
 
 def add_serving_files(base: Base, folder: str, ends: tuple[int, ...]) -> None:
     """`ends` are the tokens that the model has learned to end an answer with."""
-    for pattern in models.SERVING:
+    for pattern in pretrained.SERVING:
         for file in Path(base.folder).glob(pattern):
             if file.is_file() and not Path(folder, file.name).exists():
                 shutil.copyfile(file, Path(folder, file.name))
     if base.kind == CAUSAL:
-        settings = models.generation(base.folder)
+        settings = pretrained.generation(base.folder)
         stops = list(dict.fromkeys([*settings["eos_token_id"], *ends]))
         settings["eos_token_id"] = stops if stops[1:] else next(iter(stops), None)
         Path(folder, "generation_config.json").write_text(json.dumps(settings, indent=2))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from .chats import Json, Message
 
 # For a model that has none. It is saved with the tokenizer, so that inference matches.

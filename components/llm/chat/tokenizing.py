@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
+from ..data.notes import Notes, about
+from ..data.readers import Row
+from ..data.token_file import Batch, Limit
 from .masks import BREAK, Masker
-from .notes import Notes, about
-from .readers import Row
 from .shapes import Shapes
-from .store import Batch, Limit
 from .templates import PLAIN
 
 # Text that a piece is tokenised after. The first that does not merge with it serves.

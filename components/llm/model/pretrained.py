@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..training.recipe import BadInput
-from . import storage
+from ...training.recipe import BadInput
+from ..data import remote_files
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 # What a model has for serving, and for passing it on, besides weights and their config.
@@ -24,10 +24,10 @@ SERVING = (
 def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
     """Returns a folder on this machine."""
     is_folder = os.path.isdir(os.path.expanduser(name))
-    if revision and (is_folder or storage.is_remote(name)):
+    if revision and (is_folder or remote_files.is_remote(name)):
         raise BadInput("revision: only a model on the Hub has one. Leave it empty.")
-    if storage.is_remote(name):
-        return storage.download(
+    if remote_files.is_remote(name):
+        return remote_files.download(
             name, scratch, "base_model", lambda file: weights or not file.endswith(_WEIGHTS)
         )
     if is_folder:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ..training.parallel import blocks
-from ..training.process_group import Group
+from ...training.parallel import blocks
+from ...training.process_group import Group
 
 # Parameters times tokens, on one rank. An H100 takes ten minutes over that, of which compiling
 # saves about four, and it has taken up to four itself.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from ..training import parallel
-from ..training.process_group import Group
-from ..training.recipe import BadInput, Recipe
+from ...training import parallel
+from ...training.process_group import Group
+from ...training.recipe import BadInput, Recipe
 from . import adapters
-from .base import CAUSAL, PART_BYTES, Base, is_for_text, tensors
+from .base_model import CAUSAL, PART_BYTES, Base, is_for_text, tensors
 from .model_files import Shards
 
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 from .notes import Notes
 
 _GAP = re.compile(r"[\s,\ufeff]*")

@@ -12,7 +12,7 @@ from typing import Any
 
 from pyarrow import fs
 
-from ..training.recipe import BadInput
+from ...training.recipe import BadInput
 
 # pyarrow would go on trying in silence for 15 minutes, also when it has no credentials.
 _PATIENCE = timedelta(seconds=60)

@@ -1,0 +1,1 @@
+"""From files, folders and buckets to rows, and the file that holds their tokens."""

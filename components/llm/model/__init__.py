@@ -1,0 +1,1 @@
+"""The model: fetched, adapted, fitted into memory, and saved."""
