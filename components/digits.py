@@ -75,7 +75,7 @@ train_digits = training_component(
     packages_to_install=["torch>=2.4", "safetensors"],
     additional_funcs=[classifier, read_rows, classification_loss],
 )
-def evaluate(
+def evaluate_digits(
     model: Input[Model],
     dataset: Input[Dataset],
     metrics: Output[Metrics],
@@ -101,4 +101,5 @@ def evaluate(
     return float(measured["accuracy"]), float(measured["loss"])
 
 
-evaluate_digits = evaluate
+# Configs and results know its task by this name, as they know `train_digits` by `train`.
+evaluate_digits.name = evaluate_digits.component_spec.name = "evaluate"

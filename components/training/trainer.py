@@ -33,14 +33,7 @@ class _Loss(torch.nn.Module):
     def forward(self, batch: Any, instead: Any = None) -> Any:
         if instead:
             return instead()
-        try:
-            result = self._loss(batch)
-        except AttributeError as error:
-            if "attribute 'module'" not in str(error) or hasattr(self.model, "module"):
-                raise
-            # It was written for the first release, which gave it DDP's wrapper.
-            vars(self.model)["module"] = self.model
-            result = self._loss(batch)
+        result = self._loss(batch)
         return dict(result) if isinstance(result, Mapping) else {"loss": result}
 
 

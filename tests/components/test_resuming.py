@@ -184,10 +184,6 @@ def test_a_save_that_fails_does_not_end_the_training(train):
     assert result == expected and not list(Path("saved").glob("trainpool-step-*"))
 
 
-def test_a_loss_written_for_ddps_wrapper_still_works(train):
-    assert train(loss=lambda network, batch: loss(network.module, batch))[0] == train("other")[0]
-
-
 class Noisy(Sequence):
     def __len__(self):
         return 600
