@@ -195,10 +195,10 @@ class Preparation:
             raise BadInput(f"no {what} row has an answer in {length} tokens. Raise max_length.")
         if long := np.count_nonzero(whole > cut):
             left = len(numbers) - len(kept)
-            self.notes.add(
-                f"{long} of {len(numbers)} {what} rows are cut to {length} tokens (max_length)"
-                + f", and {left} are left out, having no answer left" * bool(left)
-            )
+            text = f"{long} of {len(numbers)} {what} rows are cut to {length} tokens (max_length)"
+            if left:
+                text += f", and {left} are left out, having no answer left"
+            self.notes.add(text)
         return self.stored(what, kept)
 
     def _tick(self, text: str) -> None:

@@ -150,9 +150,9 @@ class Checkpoints:
                 f"resume_from: there is no checkpoint in {path.absolute()}. Give the full path of "
                 "a folder that holds trainpool-step-*, on a disk that all replicas see."
             )
-        for saved in others[: not own]:
+        if others and not own:
             base = {k: v for k, v in self._trained_from.items() if k == "base_model"}
-            if folders.differences(saved, base):
+            if folders.differences(others[0], base):
                 raise BadInput(f"resume_from: {other} has another base_model. Name the same one.")
         return folder, own, others, {place: _cause(error) for place, error in unreadable.items()}
 

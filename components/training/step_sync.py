@@ -39,14 +39,13 @@ class Progress:
         self._shares.append(share)
         if len(self._shares) < self._gap and not now:
             return False, False
-        shares, first = torch.stack(self._shares).cpu(), self._group.rank == 0
+        shares = torch.stack(self._shares).cpu()
         self._shares, since, self._met_at = [], self._met_at, time.monotonic()
-        # Rank 0's clock decides.
         gap = min(_EVERY_S * len(shares) / (self._met_at - since), _MOST_STEPS)
         overdue = self._met_at - self._saved_at > _SAVE_EVERY_S
-        values = torch.cat(
-            [torch.tensor([preempted, first * overdue, first * gap]), shares.float()]
-        )
+        # Rank 0's clock decides.
+        timed = (overdue, gap) if self._group.rank == 0 else (False, 0.0)
+        values = torch.cat([torch.tensor([preempted, *timed]), shares.float()])
         dist.all_reduce(values, group=self._group.control)
         any_preempted, save, self._gap, *losses = values.tolist()
         self._saved_at = self._met_at if save else self._saved_at

@@ -105,7 +105,8 @@ class Trainer:
                 saved = {"step": step, "curve": self.curve, "scaler": self._scaler.state_dict()}
                 checkpoints.save(step, {**saved, "held_out_curve": self.held_out_curve})
             if preempted:
-                group.say("stopped by SIGTERM" + f"; saved step {step}" * checkpoints.wait())
+                outcome = f"; saved step {step}" if checkpoints.wait() else ""
+                group.say(f"stopped by SIGTERM{outcome}")
                 sys.exit(128 + signal.SIGTERM)
         if checkpoints:
             checkpoints.wait()

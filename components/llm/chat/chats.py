@@ -34,9 +34,8 @@ class Json(str):
 
 
 def messages(value: Any, note: Note) -> list[Message]:
-    value = parsed(value)
     found: list[Message] = []
-    for given in value if isinstance(value, list) else [value]:
+    for given in _listed(parsed(value)):
         for message in _messages(parsed(given), note):
             last = found[-1] if found else {}
             # Some formats give each of a turn's calls a message of its own.
@@ -51,7 +50,7 @@ def tools(value: Any) -> list[Any]:
     found = []
     for tool in _objects(value, "tools"):
         if declared := take(tool, "functiondeclarations"):
-            found += tools([*declared, *[tool] * bool(tool)])
+            found += tools([*declared, tool] if tool else [*declared])
         elif isinstance(tool.get("function"), dict):
             found.append(tool)
         elif "name" in tool:
@@ -72,7 +71,7 @@ def _messages(given: Any, note: Note) -> Iterator[Message]:
     rest = {key: value for key, value in given.items() if value is not None}
     said = take(rest, "role", "from", "speaker", "author", "type")
     # Gemini's role may be left out.
-    role = _ROLES.get(fold(str(said))) if said else "user" * ("parts" in rest)
+    role = "user" if not said and "parts" in rest else _ROLES.get(fold(str(said)))
     if not role:
         raise BadInput(
             f"a message with the keys {', '.join(given)} has the role {said}. Give it one of "
@@ -131,7 +130,7 @@ def _has_parts(content: Any, role: str) -> bool:
 
 
 def _add_part(given: Any, message: Message, results: list[Message], note: Note) -> None:
-    part = dict(given) if isinstance(given, dict) else {"text": given}
+    part = given if isinstance(given, dict) else {"text": given}
     part = {key: value for key, value in part.items() if value is not None}
     kind = fold(str(take(part, "type") or ""))
     if kind in _CALLS or (inner := take(part, *_CALLS)):

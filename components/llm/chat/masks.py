@@ -184,14 +184,14 @@ class _Chat:
         if before["role"] != "user" or not before["content"].rstrip().endswith(mark):
             # Only the last few messages are rendered, or long chats would cost the square.
             first = answer if before["role"] == "tool" and answer > question else number - 1
-            window = [self._marked[question]] * (0 <= question < first) + self._marked[first:number]
+            window = self._marked[first:number]
+            if 0 <= question < first:
+                window.insert(0, self._marked[question])
             ask = template.render([window], ask=True)[0].rpartition(mark)[2]
         ask = ask[_past_space(ask, 0) :]
         at, header = _past_space(self.text, at), ask.removesuffix(template.opener)
         if not self.text.startswith(header, at):
-            raise unsure(
-                f"starts message {number + 1} in one way at inference, and in another here"
-            )
+            raise _starts_otherwise(number)
         shared = template.shared(ask, self.text[at : at + len(ask)])
         marked, last = self._marked[number], number + 1 == len(self.messages)
         mark = MARK.format(f"r{number}")
@@ -213,9 +213,7 @@ class _Chat:
         if reasons and rest.strip() and not is_open:
             raise BadInput(f"the model's chat template asks for no reasoning. {_TO_REASON}")
         if "<think>" in rest and "<think>" in answer:
-            raise unsure(
-                f"starts message {number + 1} in one way at inference, and in another here"
-            )
+            raise _starts_otherwise(number)
         more = rest + ("</think>\n\n" if is_open and "</think>" not in answer else "")
         self.text = self.text[:at] + more + answer
         if f"e{number}" in self._at:
@@ -259,6 +257,10 @@ class _Chat:
         if names and template.lacks_arguments and any(c["function"]["arguments"] for c in calls):
             raise unsure("leaves out the arguments of tool calls")
         return at
+
+
+def _starts_otherwise(number: int) -> BadInput:
+    return unsure(f"starts message {number + 1} in one way at inference, and in another here")
 
 
 def _marked(text: str, name: str) -> str:

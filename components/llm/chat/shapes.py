@@ -104,8 +104,10 @@ class Shapes:
         """The column for each role, and for each `{field}` of the template."""
 
         def column(*wanted: str) -> str | None:
-            found = (n for w in wanted for n in [w] * (w in names) or names if fold(n) == fold(w))
-            return next(found, None)
+            for one in wanted:
+                if alike := [name for name in names if fold(name) == fold(one)]:
+                    return one if one in alike else alike[0]
+            return None
 
         for shape in self._shapes:
             found = {

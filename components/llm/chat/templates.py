@@ -159,14 +159,14 @@ class Template:
         self._text_arguments, self._no_content = style
         final = re.split(f"{_A}|{_B}", text)[-1]
         before, found, _ = self._try(_U, turn, result).partition(_V)
-        going_on = before.rpartition(_A if self.lacks_arguments else _B)[2] * bool(found)
+        going_on = before.rpartition(_A if self.lacks_arguments else _B)[2] if found else ""
         stop, last = self.stops
         if last and last not in final:
             last = self._last_token(final)
         if not stop or stop not in going_on:
             stop = last or [*self._token.findall(going_on[len(final) :]), ""][0]
         # The same for a turn with calls. The first is empty where it cannot be told.
-        self.call_stops = [stop * (going_on.count(stop) == 1), last]
+        self.call_stops = [stop if going_on.count(stop) == 1 else "", last]
 
     def _last_token(self, text: str) -> str:
         return str(["", *self._token.findall(text)][-1])

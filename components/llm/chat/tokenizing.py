@@ -92,7 +92,7 @@ class Encoder:
         starts = self._ids([prompt or answer for prompt, answer in pairs])
         answers = iter(self._following([answer for prompt, answer in pairs if prompt]))
         for (prompt, _), start in zip(pairs, starts):
-            bos = self._bos * (start[: len(self._bos)] != self._bos)
+            bos = [] if start[: len(self._bos)] == self._bos else self._bos
             asked, answer = (bos + start, next(answers)) if prompt else (bos, start)
             yield _masked([*asked, *answer, self._tokenizer.eos_token_id], [len(asked), None])
 

@@ -66,12 +66,12 @@ def _values(file: Any, label: str) -> Iterator[tuple[str, Any]]:
         start = _GAP.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
         # Many rows may share a line.
-        place = f"{label}:{line}" + f", row {item}" * bool(item)
+        place = f"{label}:{line}, row {item}" if item else f"{label}:{line}"
         if len(text) - at > 1000 or not more:
             if at == len(text):
                 break
-            if text[at] == "[]"[bool(item)] and not _CHAT.match(text, at):
-                at, item = at + 1, int(not item)
+            if text[at] == ("]" if item else "[") and not _CHAT.match(text, at):
+                at, item = at + 1, 0 if item else 1
                 continue
             try:
                 value, at = _DECODER.raw_decode(text, start)
@@ -79,7 +79,7 @@ def _values(file: Any, label: str) -> Iterator[tuple[str, Any]]:
                 # Otherwise the rest of the value may be yet to come.
                 if not more or "\n" in text[error.pos :]:
                     last = line + text.count("\n", start, error.pos)
-                    begun = f", in the row from line {line}" * (last > line)
+                    begun = f", in the row from line {line}" if last > line else ""
                     raise BadInput(
                         f"{label}:{last}: not valid JSON{begun}: {error.msg}. Mend or remove it."
                     ) from None
@@ -87,7 +87,8 @@ def _values(file: Any, label: str) -> Iterator[tuple[str, Any]]:
                 raise BadInput(f"{place}: {error}. Mend or remove the row.") from None
             else:
                 yield place, value
-                line, item = line + text.count("\n", start, at), item + bool(item)
+                line += text.count("\n", start, at)
+                item = item + 1 if item else 0
                 continue
         more = file.read(max(1 << 20, len(text) - at))
         text, at = text[at:] + more, 0

@@ -20,10 +20,11 @@ class Notes:
         self.found[text] = first, before + count
 
     def lines(self) -> list[str]:
-        return [
-            f"{place}{f' and {count - 1:,} more' * (count > 1)}: {text}" if place else text
-            for text, (place, count) in self.found.items()
-        ]
+        lines = []
+        for text, (place, count) in self.found.items():
+            more = f" and {count - 1:,} more" if count > 1 else ""
+            lines.append(f"{place}{more}: {text}" if place else text)
+        return lines
 
 
 @contextlib.contextmanager

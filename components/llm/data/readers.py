@@ -74,7 +74,7 @@ class Reader:
             if start == b"PAR1":
                 yield from self.arrow_rows(parquet.ParquetFile(file).iter_batches(1000), label)
             elif start in (b"\xff" * 4, b"ARRO") and b"\0" in file.peek(8)[:8]:
-                file.read(8 * (start == b"ARRO"))
+                file.read(8 if start == b"ARRO" else 0)
                 yield from self.arrow_rows(pyarrow.ipc.open_stream(file), label)
             elif start == b"PK\x03\x04":
                 if "xl/workbook.xml" not in zipfile.ZipFile(file).namelist():

@@ -42,7 +42,8 @@ def fetch(name: str, revision: str, scratch: str, weights: bool = True) -> str:
     try:
         # With the config, since the Hub's client complains if nothing matches.
         download("config.json", "additional_chat_templates/*.jinja", ignored=None)
-        folder = download("*.json", "*.txt", "*.jinja", *SERVING, *["*.safetensors"] * weights)
+        small = "*.json", "*.txt", "*.jinja", *SERVING
+        folder = download(*small, "*.safetensors") if weights else download(*small)
         is_whole = not weights or any(Path(folder).glob("*.safetensors"))
         return folder if is_whole else download("pytorch_model*.bin")
     except Exception as error:  # Its errors come from several libraries, with no common base.

@@ -111,7 +111,10 @@ def to_wandb(run: Any) -> Tracker:
     points = yield own.url or f"wandb sync {own.dir[:-6].replace(run['path'], run['uri'])}", {}
     while isinstance(points, list):
         for name, value, step in points:
-            own.summary.update({name: value}) if "/" in name else own.log({name: value}, step)
+            if "/" in name:
+                own.summary.update({name: value})
+            else:
+                own.log({name: value}, step)
         points = yield None
     own.finish(int(points != "FINISHED"))
     yield None

@@ -66,7 +66,7 @@ class Reporter:
                 run = (resumed and kept.exists() and kept.read_text()) or run
                 checkpoints.mkdir(exist_ok=True)
                 kept.write_text(run)
-        lasting = dict.fromkeys(("path", "uri") * outlasts_execution(), str(checkpoints))
+        lasting = dict.fromkeys(("path", "uri"), str(checkpoints)) if outlasts_execution() else {}
         self.spool.add({**lasting, "run": run}, *earlier)
 
     def point(self, **values: float) -> None:

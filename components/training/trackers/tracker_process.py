@@ -73,7 +73,7 @@ def main(name: str, scratch: str, package: str, parent: str) -> None:
         short = re.sub(_SECRET, "(hidden)", " ".join(text.split()))[:600].rstrip(".")
         # The rank may be gone.
         with contextlib.suppress(OSError):
-            print("!" * problem + short, file=out, flush=True)
+            print(f"!{short}" if problem else short, file=out, flush=True)
 
     run: Any = {"scratch": scratch}
     points: list[Any] = []
@@ -81,7 +81,8 @@ def main(name: str, scratch: str, package: str, parent: str) -> None:
     given = f"{scratch}/points", int(parent), run, points, ended
     threading.Thread(target=_read, args=given, daemon=True).start()
     if package:
-        package += "[kubernetes]" * (name == "mlflow" and "MLFLOW_TRACKING_AUTH" in os.environ)
+        if name == "mlflow" and "MLFLOW_TRACKING_AUTH" in os.environ:
+            package += "[kubernetes]"
         say(f"installing {package}")
         # In a folder of its own, so that nothing changes under the running training.
         sys.path.insert(0, f"{scratch}/{name}")

@@ -63,16 +63,17 @@ def preview(data: str, as_json: bool, **options: Any) -> None:
 def _page(found: Preview) -> str:
     lines = []
     for example in found.examples:
-        cut = f" (cut to {found.max_length:,} tokens)" * example.cut
+        cut = f" (cut to {found.max_length:,} tokens)" if example.cut else ""
         lines += [
             f"--- {_visible(example.place)}{cut}",
             "".join(map(_piece, example.pieces)).rstrip("\n"),
             "",
         ]
+    if lines:
+        lines.append("What is learned stands between ⟦ and ⟧.")
     return "\n".join(
         [
             *lines,
-            *["What is learned stands between ⟦ and ⟧."] * bool(lines),
             f"Rows: {found.rows:,}, with {found.training_rows:,} to train on and "
             f"{found.held_out_rows:,} held out.",
             f"Tokens: {found.tokens:,}, with {found.learned_tokens:,} learned. The longest row "
