@@ -98,8 +98,7 @@ class UserModules:
         if not files:
             return None
         packed = archive.pack_files(files.items())
-        fingerprint = packed.fingerprint
-        return Packed(packed, ArchiveRef(packed.digest, MODULES, [MODULES], fingerprint))
+        return Packed(packed, ArchiveRef(packed.digest, MODULES, [MODULES], packed.fingerprint))
 
     def _reaching(self, modules: list[str], libraries: Collection[str]) -> Iterator[Import]:
         reached = self._reached([Import(name, True, "") for name in modules], only_at_once=True)

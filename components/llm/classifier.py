@@ -71,10 +71,8 @@ class ClassifierRun(Run):
         self.group.say(f"held-out accuracy {facts['accuracy']:.4f}, f1 {facts['f1']:.4f}")
         names, counts = _commonest(names, matrix)
         self.inputs["confusion_matrix"].log_confusion_matrix(names, counts)
-        table = [
-            ("Label, and what was predicted", *names),
-            *([n, *r] for n, r in zip(names, counts)),
-        ]
+        table = [["Label, and what was predicted", *names]]
+        table += ([name, *row] for name, row in zip(names, counts))
         self.hand_back(facts, True, {"Confusion matrix": table})
         return facts
 

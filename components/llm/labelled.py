@@ -136,12 +136,10 @@ def _encode(tokenizer: Any, columns: Columns, limit: Limit, rows: Sequence[Row])
         if len(ids) > length and not limit.cuts:
             with about(place):
                 raise limit.refusal(f"{len(ids):,} tokens")
-        # By the tokenizer, which keeps the closing token.
-        cut = (
-            ids
-            if len(ids) <= length
-            else tokenizer(text, truncation=True, max_length=length)["input_ids"]
-        )
+        cut = ids
+        if len(ids) > length:
+            # By the tokenizer, which keeps the closing token.
+            cut = tokenizer(text, truncation=True, max_length=length)["input_ids"]
         stored.append(~np.array([*cut, 0], np.int32))
         counts.append((len(ids) + 1, len(cut) + 1, 1))
     return Batch(np.concatenate(stored), np.array(counts, np.int64), notes, labels=labels)

@@ -90,9 +90,8 @@ class Checkpoints:
                 self._model, self._optimizer, **given, options=StateDictOptions(strict=False)
             )
             is_others = saved in others and self._group.rank == 0
-            if is_others and (
-                changed := {*folders.differences(saved, trained_from)} - {"resume_from"}
-            ):
+            differences = folders.differences(saved, trained_from) if is_others else []
+            if changed := {*differences} - {"resume_from"}:
                 self._group.warn(f"resume_from: that run differs in {', '.join(sorted(changed))}.")
             return saved.progress
         self._stop_if_unreadable()

@@ -78,8 +78,7 @@ def feed(digest: Any, value: Any, depth: int = 0) -> None:
     elif isinstance(value, (str, bytes, int, float)):
         digest.update(f"{value!r},".encode())
     elif depth < 6:
-        parts = (
-            value if isinstance(value, (Mapping, list, tuple)) else getattr(value, "__dict__", ())
-        )
-        for part in parts.values() if isinstance(parts, Mapping) else parts:
+        if not isinstance(value, (Mapping, list, tuple)):
+            value = getattr(value, "__dict__", ())
+        for part in value.values() if isinstance(value, Mapping) else value:
             feed(digest, part, depth + 1)

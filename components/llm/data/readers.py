@@ -60,10 +60,8 @@ class Reader:
         for batch in batches:
             edit = self.editor(batch.schema) if self.editor else dict
             for row in _decoded(batch):
-                yield (
-                    f"{label}, row {next(numbers)}",
-                    edit({k: _without_nulls(row[k]) for k in row}),
-                )
+                cells = {name: _without_nulls(row[name]) for name in row}
+                yield f"{label}, row {next(numbers)}", edit(cells)
 
     def _rows(self, path: Path, label: str, lines: bool) -> Iterator[Row]:
         with open(path, "rb") as file:

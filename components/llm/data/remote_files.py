@@ -45,15 +45,11 @@ def open_store(uri: str, name: str) -> tuple[Any, str]:
         region = region or fs.resolve_s3_region(path.partition("/")[0])
         return fs.S3FileSystem(region=region, endpoint_override=endpoint), path
     if scheme == "gs" and path:
+        options = {}
         if emulator := env("STORAGE_EMULATOR_HOST"):
             how, _, host = emulator.rpartition("://")
-            return fs.GcsFileSystem(
-                anonymous=True,
-                retry_time_limit=_PATIENCE,
-                scheme=how or "http",
-                endpoint_override=host,
-            ), path
-        return fs.GcsFileSystem(retry_time_limit=_PATIENCE), path
+            options = {"anonymous": True, "scheme": how or "http", "endpoint_override": host}
+        return fs.GcsFileSystem(retry_time_limit=_PATIENCE, **options), path
     raise BadInput(f"{name}: {uri} is not a folder, s3://BUCKET/PATH or gs://BUCKET/PATH.")
 
 

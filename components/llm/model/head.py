@@ -90,9 +90,5 @@ class _Chunked(torch.autograd.Function):
     def backward(context: Any, factor: Any) -> Any:
         found, context.gradients = context.gradients, None
         # In float32, since fp16's loss scale is beyond fp16.
-        return (
-            None,
-            None,
-            None,
-            *(g if g is None else (g.float() * factor).to(g.dtype) for g in found),
-        )
+        scaled = (g if g is None else (g.float() * factor).to(g.dtype) for g in found)
+        return None, None, None, *scaled

@@ -123,7 +123,7 @@ class Memory:
             count = sum(n * size + objective.logits_bytes(n * longest) <= room for n in counts)
             # A GPU says when it is full, so there the trial has the last word.
             is_last = group.device.type == "cuda" and recomputes == choices[-1]
-            count = int(group.least(max(count, is_last)))
+            count = int(group.least(max(count, 1) if is_last else count))
             while count and not fits(count):
                 count //= 2
             if count:
@@ -148,24 +148,22 @@ class Memory:
         self, problem: str, free: float, by_length: bool = False, may_pack: bool = True
     ) -> BadInput:
         method, is_sharded = self._inputs["method"], self._recipe.strategy == "fsdp"
-        device = self._group.device
-        is_wide = device.type == "cuda" and not parallel.autocast_type(
-            self._recipe.precision, device
-        )
+        device, precision = self._group.device, self._recipe.precision
+        is_wide = device.type == "cuda" and not parallel.autocast_type(precision, device)
         half = "bf16" if parallel.autocast_type("auto", device) else "fp16"
+        packed = "method qlora with strategy ddp" if is_sharded else "method qlora"
         options = {
             "a lower max_length, which cuts rows": by_length,
             f"precision {half}": is_wide,
             "method lora": method == "full",
-            "method qlora with strategy ddp" if is_sharded else "method qlora": may_pack
-            and method != "qlora",
+            packed: may_pack and method != "qlora",
             "more replicas": is_sharded,
             "strategy fsdp on more ranks": not is_sharded and method != "qlora",
             "strategy fsdp on more ranks, with method lora": method == "qlora",
         }
         remedies = [text for text, helps in options.items() if helps]
         return BadInput(
-            f"{problem}, and {_gib(free)} of the {self._group.device.type} memory is free. Use "
+            f"{problem}, and {_gib(free)} of the {device.type} memory is free. Use "
             f"{'; '.join(remedies)}; or hardware with more memory."
         )
 

@@ -94,12 +94,12 @@ class NextToken:
         learned = [np.flatnonzero(row.labels[1:] != IGNORED) for row in rows]
         places = np.concatenate([own + edge for own, edge in zip(learned, edges.tolist())])
         targets = np.concatenate([row.labels[own + 1] for row, own in zip(rows, learned)])
-        more = {"places": torch.from_numpy(places), "targets": torch.from_numpy(targets)}
         return {
             "inputs": {**inputs, "use_cache": False},
             "lengths": lengths,
             "edges": edges,
-            **more,
+            "places": torch.from_numpy(places),
+            "targets": torch.from_numpy(targets),
         }
 
     def outputs(self, batch: Any) -> Any:
@@ -152,14 +152,11 @@ class NextToken:
     def _check_joined(self) -> None:
         model, (first, second, last) = self.model, self._rows
         parts = (module for name, module in model.named_modules() if is_for_text(name))
-        if getattr(model, "_is_stateful", False) or any(
-            isinstance(part, torch.nn.Conv1d) for part in parts
-        ):
+        convolves = any(isinstance(part, torch.nn.Conv1d) for part in parts)
+        if convolves or getattr(model, "_is_stateful", False):
             raise NotImplementedError("it keeps a state between tokens")
-        if getattr(self._config, "attention_chunk_size", None) or self._own not in (
-            "sdpa",
-            "eager",
-        ):
+        is_chunked = getattr(self._config, "attention_chunk_size", None)
+        if is_chunked or self._own not in ("sdpa", "eager"):
             raise NotImplementedError("its attention is of another kind")
         alone, self.is_joined = self._on_trial(last), True
         with attention.using(model, attention.NAME):

@@ -162,12 +162,8 @@ def check(base: Base, inputs: Mapping[str, Any], recipe: Recipe) -> None:
     method, outline = inputs["method"], base.outline
     if base.is_quantized and (method == "full" or recipe.strategy == "fsdp"):
         raise BadInput("base_model: it is quantized. Use its original, or lora with strategy ddp.")
-    is_whole = inputs.get("merge", True)
-    if (
-        base.is_quantized
-        and is_whole
-        and "bitsandbytes" not in str(base.config.quantization_config)
-    ):
+    is_merged = base.is_quantized and inputs.get("merge", True)
+    if is_merged and "bitsandbytes" not in str(base.config.quantization_config):
         raise BadInput("base_model: its quantized weights cannot be merged. Use its original.")
     if method != "full":
         adapters.config(outline, inputs)

@@ -43,12 +43,8 @@ def to_tensorboard(run: Any) -> Tracker:
     write({"file_version": "brain.Event:2"}, {"summary": hparams_pb(run["settings"])})
     points = yield f"tensorboard --logdir {given or run['uri'] + '/tensorboard'}", last
     while isinstance(points, list):
-        write(
-            *(
-                {"step": step, "summary": {"value": [{"tag": name, "simple_value": value}]}}
-                for name, value, step in points
-            )
-        )
+        scalars = (({"tag": name, "simple_value": value}, step) for name, value, step in points)
+        write(*({"step": step, "summary": {"value": [scalar]}} for scalar, step in scalars))
         points = yield None
     yield None
 
