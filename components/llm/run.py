@@ -17,7 +17,6 @@ import torch
 from ..training import parallel
 from ..training.batches import Rows, shuffled
 from ..training.checkpoint_folders import outlasts_execution
-from ..training.dealing import Dealer
 from ..training.process_group import Group, joined
 from ..training.recipe import BadInput, Recipe
 from ..training.trackers.reporting import Reporter, reporting
@@ -25,6 +24,7 @@ from ..training.trainer import Trainer
 from . import checking, html_page, preparing
 from .checking import Score
 from .data import remote_files
+from .data.dealing import Dealer
 from .data.token_file import Tokens
 from .destination import Export
 from .model import libraries, pretrained, trainee

@@ -14,6 +14,7 @@ import transformers
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up, trained
 from tests.rigs.marks import repeats
+from trainpool.components.llm.data.dealing import Dealer
 from trainpool.components.llm.model import (
     adapters,
     attention,
@@ -22,7 +23,6 @@ from trainpool.components.llm.model import (
     pretrained,
     trainee,
 )
-from trainpool.components.training.dealing import Dealer
 from trainpool.components.training.recipe import BadInput
 from trainpool.components.training.trainer import Trainer
 
