@@ -37,10 +37,10 @@ _IMMUTABLE = (type(None), int, float, str, bytes, tuple, frozenset)
 
 def torch_settings() -> list[str]:
     """The lines that make a rank's torch as this process's is."""
-    lines = []
-    for read, (default, write) in _TORCH_SETTINGS.items() if sys.modules.get("torch") else ():
+    lines, torch = [], sys.modules.get("torch")
+    for read, (default, write) in _TORCH_SETTINGS.items() if torch else ():
         try:
-            now = repr(eval(read, vars(sys.modules["torch"])))
+            now = repr(eval(read, vars(torch)))
         except RuntimeError as error:
             raise InputError(
                 f"torch.{read} cannot be read, to copy it: {error} "
