@@ -1,5 +1,18 @@
+import gc
+import sys
+
 import pytest
 from kfp import local
+
+
+def pytest_collection_finish():
+    """Trainings in this process are tiny, so nearly all their time would be overhead."""
+    if torch := sys.modules.get("torch"):
+        # It was imported before OMP_NUM_THREADS was set, and its threads spin on a busy machine.
+        torch.set_num_threads(1)
+    # Each training collects garbage, and would go through all of torch's and transformers' objects.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
