@@ -33,14 +33,14 @@ servers:
 quick: .venv/dev-installed
 	$(PYTEST) -m "not slow"
 
-# mypy cannot follow an editable install to the folders that setup.cfg maps into the package.
+# mypy and import-linter cannot follow an editable install to the folders that setup.cfg maps in.
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
 	$(BIN)/hadolint Dockerfile
 	rm -rf build/typed && mkdir -p build/typed && cp -r src/trainpool build/typed/
 	cp -r components pipelines build/typed/trainpool/
+	cd build/typed && ../../$(BIN)/lint-imports --config ../../pyproject.toml
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p trainpool
 
 reference: .venv/dev-installed
