@@ -1,4 +1,4 @@
-"""How a script takes False, read from its own declaration of the flag. It runs on each rank."""
+"""How a script takes False or an empty list, read on each rank from its own declarations."""
 
 from __future__ import annotations
 
@@ -22,6 +22,17 @@ def false_as(name: str, files: Iterable[Path]) -> set[str]:
         elif own and function in ("add_argument", "add_option", "option", "Option"):
             found.add(_spelling(own, function, options))
     return found
+
+
+def has_items_by_default(name: str, files: Iterable[Path]) -> bool:
+    """Then to pass no flag for an empty list would leave the script those items."""
+    flags = {f"--{name}", f"--{name.replace('_', '-')}"}
+    return any(
+        option.arg == "default" and ast.unparse(option.value) not in ("None", "[]", "()")
+        for call in _calls(files, name.split("_")[0])
+        if any(isinstance(each, ast.Constant) and each.value in flags for each in call.args)
+        for option in call.keywords
+    )
 
 
 def _spelling(flag: str, function: str, options: dict[str | None, str]) -> str:

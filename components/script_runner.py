@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainpool.components.script_flags import false_as
+from trainpool.components.script_flags import false_as, has_items_by_default
 
 # `{{name}}` is the text `{name}`.
 PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")
@@ -49,6 +49,9 @@ def run(inputs: Mapping[str, Any]) -> None:
         {name: int(values[name]) for name, kind in call["types"].items() if kind == "int"}
     )
     booleans = {**_for_false(call, values, start, folder), **call["booleans"]}
+    for name in (n for n, value in values.items() if value == [] and n not in call["placed"]):
+        if has_items_by_default(name, [(folder or Path()) / start[-1]]):
+            booleans[name] = ["", f"--{name}"]
     model = Path(inputs["model"].path).absolute()
     for output in (model, Path(inputs["files"].path)):
         output.mkdir(parents=True, exist_ok=True)

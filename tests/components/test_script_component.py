@@ -210,6 +210,14 @@ def test_false_is_read_from_the_scripts_own_declaration(declared, spelled):
     assert false_as("use_ema", [Path("a.py")]) == {spelled}
 
 
+def test_an_empty_list_replaces_the_scripts_own_default():
+    declared = "def parse(p):\n    p.add_argument('--tags', nargs='*', default=['old'])\n"
+    Path("source/echo.py").write_text(declared + ECHO)
+    options = {"args": ["{model}"], "parameters": {"tags": [], "other": []}}
+    outputs = run(script_component("echo.py", "source", **options), 1)
+    assert outputs["metrics"].metadata["args"] == ["--tags"]
+
+
 def test_false_that_may_not_arrive_stops_the_task():
     component = script_component("echo.py", "source", args=["{model}"], parameters={"ema": False})
     with pytest.raises(trainpool.RunFailed, match="ema is False.* booleans="):

@@ -46,3 +46,12 @@ def test_damage_is_refused_and_leaves_no_part_of_a_file(packed, damage, message)
     with pytest.raises(Problem, match=message):
         transfer.receive(io.BytesIO(damage(packed)), ["to/folder", "to/file"])
     assert not list(Path().rglob(".trainpool-*"))
+
+
+def test_a_file_whose_uri_was_taken_for_a_path_reaches_its_bucket():
+    from trainpool.runtime.step.kept_files import move_to_buckets
+
+    os.makedirs("gs://bucket/model")
+    Path("gs://bucket/model/weights").write_text("trained")
+    move_to_buckets(".", "mount")
+    assert Path("mount/bucket/model/weights").read_text() == "trained"

@@ -6,7 +6,7 @@ import base64
 import contextlib
 import json
 import zlib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Problem
@@ -84,7 +84,8 @@ class TaskSpec:
         return replace(self, nprocs=(self.nprocs + self.nprocs[-1:] * count)[:count], workers=None)
 
     def encode(self) -> str:
-        fields = {key: value for key, value in asdict(self).items() if value not in ([], {}, None)}
+        fields = {key: value for key, value in vars(self).items() if value not in ([], {}, None)}
+        fields["policy"] = dict(vars(self.policy))
         # The runtime of an older compiled file knows no such field.
         if not self.policy.independent_ranks:
             del fields["policy"]["independent_ranks"]

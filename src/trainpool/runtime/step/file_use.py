@@ -135,7 +135,9 @@ class _Watcher:
         elif event == "pathlib.Path.glob" or event == "pathlib.Path.rglob":
             self.on(self._matched, f"{args[0]}/{'**/' if 'rglob' in event else ''}{args[1]}")
         elif event == "sqlite3.connect":
-            self.on(self._read, args[0])
+            # No event tells whether it is written to, but MLflow's own store always is.
+            is_log = str(args[0]).endswith("mlflow.db")
+            self.on(self._written if is_log else self._read, args[0])
         else:
             # What another program reads cannot be seen, but it is given the names.
             folder = args[2] if event == "subprocess.Popen" else None

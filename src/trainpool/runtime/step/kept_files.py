@@ -64,6 +64,15 @@ class KeptFiles:
         return states
 
 
+def move_to_buckets(folder: str, mount: str) -> None:
+    """To `open`, gs://b/model is the relative path gs:/b/model, which ends with the replica."""
+    for _, name, source in list(below([f"{folder}/gs:"])):
+        if os.path.isfile(source):
+            os.makedirs(os.path.dirname(f"{mount}/{name}"), exist_ok=True)
+            shutil.copyfile(source, f"{mount}/{name}")
+            os.remove(source)
+
+
 def keep_seconds(outputs: Mapping[str, Any]) -> None:
     """A second version of an output that is one file lies beside it, where KFP would leave it."""
     if listed := outputs.get("artifacts", {}).get(BESIDE_OUTPUTS):

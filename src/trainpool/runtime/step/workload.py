@@ -168,6 +168,8 @@ class Step:
         return command
 
     def after_attempt(self, has_succeeded: bool) -> None:
+        if has_succeeded and self._spec.target == "vertex" and variables.RUN_DIR not in os.environ:
+            kept_files.move_to_buckets((self._project and self._project.folder) or ".", "/gcs")
         if self._kept:
             self._kept.keep()
         # Other replicas may still be writing what any other link leads to.
