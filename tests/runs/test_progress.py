@@ -13,7 +13,8 @@ from tests.rigs import processes
 from tests.rigs.processes import overrides, wait_for
 from trainpool.runs.metrics import Metrics
 from trainpool.runs.progress import Progress
-from trainpool.runtime.ranks.metrics_log import PREFIX
+from trainpool.runtime.ranks.metrics_log import fields_of
+from trainpool.targets.events import Event, metrics_in
 
 LOGGING = """\
 from kfp import dsl
@@ -45,8 +46,8 @@ def test_rank_0s_lines_reach_the_log_and_a_pipe_gets_few(selection):
     assert "train | step 2000/2000  loss 0.25" in done.stderr and done.stderr.count("/2000") < 9
     assert "\r" not in done.stderr and done.stderr.count("skipped a line") == 1
     assert "'loss: 3'" in done.json["tasks"]["train"]["warnings"][0]
-    texts = [line.text for line in trainpool.get_run("last").logs() if PREFIX in line.text]
-    points = list(filter(None, map(Metrics(print).parse, texts)))
+    events = filter(None, (metrics_in(line.text) for line in trainpool.get_run("last").logs()))
+    points = list(filter(None, map(Metrics(print).parse, events)))
     assert [p.values["loss"] for p in points] == [*(1 / step for step in range(1, 1001)), 0.25]
     assert "step 2000/2000" in processes.trainpool("logs", "last").ends_with(0).stdout
 
@@ -73,9 +74,8 @@ def shown(*points):
     lines, warnings = [], []
     progress = Progress("train", warnings.append, lines.append, may_draw=False)
     for time_s, fields in points:
-        progress.feed(
-            f"{PREFIX}{time_s} {fields if isinstance(fields, str) else json.dumps(fields)}"
-        )
+        text = fields if isinstance(fields, str) else json.dumps(fields)
+        progress.feed(Event("metrics", time=time_s, **fields_of(text)))
     progress.close()
     return lines[-1].removeprefix("train | ").strip(), len(warnings)
 

@@ -1,6 +1,5 @@
 """The report, read back as a browser would parse it."""
 
-import json
 import math
 import re
 import tracemalloc
@@ -16,7 +15,7 @@ from trainpool.runs.report import chart
 from trainpool.runs.report.curves import Curve
 from trainpool.runs.report.log import Findings
 from trainpool.runs.report.page import write_report
-from trainpool.runtime.ranks.metrics_log import PREFIX
+from trainpool.runtime.system import events
 
 
 def at(seconds):
@@ -24,10 +23,12 @@ def at(seconds):
 
 
 def logged(step, **values):
-    return f"{PREFIX}1.00 {json.dumps({'step': step, **values})}"
+    return events.line("metrics", time=1.0, values={"step": step, **values}).decode().rstrip()
 
 
 TRAIN = TaskExecution("train", "succeeded", "1", [], "train", at(0), at(100), path="train")
+# As earlier releases' runtimes wrote them. test_events.py has this release's.
+PREFIX = "[trainpool] metrics "
 RESTARTING = "[trainpool] restarting all ranks (1 of 3)"
 LOST = "[trainpool] train failed on replica 1: the replica was lost: it closed the connection"
 GONE = "[trainpool] replica 1 is gone; starting it again"

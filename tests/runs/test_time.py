@@ -14,7 +14,8 @@ from tests.samples.usage import GPU, usage_line
 from trainpool.cli.display_time import time_lines
 from trainpool.results import RunStatus, TaskStatus
 from trainpool.runs.usage import UsageLines, with_usage
-from trainpool.targets.client import last_words, sum_up
+from trainpool.targets.client import sum_up
+from trainpool.targets.events import last_words, parse
 
 UNEVEN = """\
 from kfp import dsl
@@ -52,7 +53,7 @@ def test_a_slow_rank_and_an_idle_gpu_in_unedited_code():
     assert task["slowest_rank"] == 1 and ran > 12 and lost == 0
     assert task["gpu_hours"] == pytest.approx(2 * (setup + ran) / 3600, abs=1e-5)
     assert summary[summary.index("Time of") :] in trainpool("status", "last").ends_with(0).stdout
-    assert "] usage " not in running.output + trainpool("logs", "last").ends_with(0).stdout
+    assert "] event " not in running.output + trainpool("logs", "last").ends_with(0).stdout
     trainpool("report", "last", "-o", "r.html").ends_with(0)
     found = BeautifulSoup(Path("r.html").read_text(), "html.parser")
     assert table(found, "#time tbody")[0][0] == "train rank 1 held the others up"
@@ -67,8 +68,8 @@ def accounted(*logs):
     """Each of `logs` is an execution of a submitted run, and its lines."""
     lines = {each.id: UsageLines() for each, _ in logs}
     for each, own in logs:
-        for text in own:
-            lines[each.id].feed(text)
+        for event in filter(None, map(parse, own)):
+            lines[each.id].feed(event)
     status = sum_up(RunStatus("7", "", "succeeded"), [each for each, _ in logs])
     return with_usage(status, lines, is_submitted=True).tasks["train"]
 
@@ -106,8 +107,8 @@ def test_every_second_of_an_execution_is_counted_once(lines, expected):
         WHOLE.replace('"mean_use": 87', '"mean_use": 1e999'),
         WHOLE.replace('"gpu_count": 2', f'"gpu_count": {10**400}'),
         WHOLE.replace('"version": 1', '"version": 2'),
-        "[trainpool] usage " + "[" * 100_000,
-        "[trainpool] usage is up",
+        "[trainpool] event " + "[" * 100_000,
+        "[trainpool] event is up",
     ],
     ids=["cut", "NaN", "negative", "text", "infinite", "huge", "newer", "nested", "words"],
 )
@@ -153,4 +154,4 @@ def test_iterations_are_added_up_and_the_report_has_each():
 
 def test_last_words_are_for_people():
     log = ["[rank 0] loading", STARTING, '[trainpool] metrics 1.00 {"step": 1}', "Killed", WHOLE]
-    assert last_words("train", log) == ["[rank 0] loading", "Killed"]
+    assert last_words("train", log).lines == ["[rank 0] loading", "Killed"]

@@ -6,7 +6,7 @@ from kfp import dsl
 
 from tests.rigs import vertex_backend
 from tests.rigs.network import Network
-from trainpool.runtime.group.usage import PREFIX
+from trainpool.targets import events
 
 SCENARIO = str(Path(__file__).with_name("scenario.py"))
 
@@ -37,8 +37,13 @@ class Scenario(vertex_backend.Job):
 
 
 def usage_lines(machine):
-    lines = machine.stderr.splitlines()
-    return [json.loads(line.removeprefix(PREFIX)) for line in lines if line.startswith(PREFIX)]
+    found = map(events.parse, machine.stderr.splitlines())
+    return [event.values for event in found if event and event.kind == "usage"]
+
+
+def for_people(log):
+    """Less the events, which repeat what it says."""
+    return "".join(line for line in log.splitlines(True) if not events.is_event(line))
 
 
 @pytest.fixture(params=["direct", pytest.param("torchrun", marks=pytest.mark.slow)])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs.processes import ROOT, trainpool
-from tests.runtime.conftest import Scenario, usage_lines
+from tests.runtime.conftest import Scenario, for_people, usage_lines
 from trainpool.runtime.group.slow_rank import SlowRank
 
 PACED = ROOT / "benchmarks" / "programs" / "paced.py"
@@ -23,7 +23,9 @@ def test_it_is_named_once_while_it_runs_and_in_the_usage_line(on_gpu):
     Path("finish").touch()
     worker.ends_with(0)
     last = usage_lines(primary.ends_with(0))[-1]
-    assert last["slowest_rank"] == 1 and primary.stderr.count("holds the others up") == 1
+    assert (
+        last["slowest_rank"] == 1 and for_people(primary.stderr).count("holds the others up") == 1
+    )
     assert any(gpu["peak_memory_bytes"] for gpu in last["gpus"]) == on_gpu
 
 

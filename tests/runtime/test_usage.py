@@ -12,7 +12,7 @@ import pytest
 
 from tests.rigs.marks import repeats
 from tests.rigs.processes import trainpool, wait_for
-from tests.runtime.conftest import Scenario, usage_lines
+from tests.runtime.conftest import Scenario, for_people, usage_lines
 from trainpool.runtime.group import usage
 from trainpool.runtime.group.gpu_use import GpuUse
 
@@ -62,7 +62,7 @@ def test_the_time_is_divided_at_joining_starting_and_the_last_checkpoint():
     first, second, last = lines = usage_lines(primary.ends_with(0))
     assert not usage_lines(worker.ends_with(0))
     for line in lines:
-        assert (line["version"], line["began"], line["saved_at"]) == (1, first["began"], 1000)
+        assert (line["began"], line["saved_at"]) == (first["began"], 1000)
         assert sum(line[name] for name in TIMES) == pytest.approx(
             line["ended"] - line["began"], abs=0.01
         )
@@ -161,7 +161,7 @@ def test_a_large_job_lists_its_least_used_gpus_and_warns_once_while_it_runs(capf
     for _ in range(70):
         for replica in range(32):
             gpus.on_sample(replica, sample(replica, [90] * 5 + [50, 1, 0]), True)
-        said.append(capfd.readouterr().err)
+        said.append(for_people(capfd.readouterr().err))
     (warning,) = filter(None, said)
     assert said.index(warning) == 60 and "GPUs 6-7 of replicas 0-31 stood idle" in warning
     summary = gpus.summary()

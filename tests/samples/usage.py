@@ -10,7 +10,8 @@ GPU |= {"peak_memory_bytes": 20 << 30, "memory_bytes": 24 << 30}
 def usage_line(start, began_s, *seconds, saved_s=None, **more):
     """`began_s` and `saved_s` count from `start`. `seconds` are the four times."""
     zero = datetime.fromisoformat(start.replace("Z", "+00:00")).timestamp()
-    fields = {"version": 1, "began": zero + began_s, "ended": zero + began_s + sum(seconds)}
+    fields = {"began": zero + began_s, "ended": zero + began_s + sum(seconds)}
     fields |= dict(zip(("waiting_s", "setup_s", "running_s", "lost_s"), seconds, strict=True))
     fields |= {"saved_at": saved_s and zero + saved_s, "is_last": True, "slowest_rank": None}
-    return f"[trainpool] usage {json.dumps({**fields, 'gpu_count': 2, 'gpus': [GPU], **more})}"
+    values = {**fields, "gpu_count": 2, "gpus": [GPU], **more}
+    return f"[trainpool] event {json.dumps({'version': 1, 'kind': 'usage', 'values': values})}"

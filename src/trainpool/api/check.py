@@ -20,10 +20,9 @@ from trainpool.config.layers import Config, Source
 from trainpool.errors import RunFailed, TrainpoolError
 from trainpool.ir import files
 from trainpool.results import FINAL_STATES, Check, CheckResult, LogLine, RunStatus, TaskExecution
-from trainpool.runs.handle import Run
-from trainpool.runs.metrics import is_metrics
-from trainpool.runs.usage import is_usage
+from trainpool.runs.handle import Run, StillGoing
 from trainpool.targets import get_target
+from trainpool.targets.events import is_event
 
 _LOG = logging.getLogger("trainpool")
 # A step that waits for an image or a queue has no limit of its own.
@@ -94,7 +93,8 @@ def _on_the_platform(path: Path, config: Config, checks: list[Check]) -> Run | N
     except RunFailed:
         pass
     except TrainpoolError as error:
-        checks.append(Check("run", False, str(error).partition("The run may")[0].strip()))
+        reason = error.reason if isinstance(error, StillGoing) else str(error)
+        checks.append(Check("run", False, reason))
         checks += _stop(run)
     except BaseException:
         for left in _stop(run):
@@ -106,7 +106,7 @@ def _on_the_platform(path: Path, config: Config, checks: list[Check]) -> Run | N
 def _tell(_status: RunStatus, lines: Iterator[tuple[TaskExecution, str]]) -> None:
     """Such as what the job waits for."""
     for _, line in lines:
-        if line.startswith("[trainpool] ") and not (is_usage(line) or is_metrics(line)):
+        if line.startswith("[trainpool] ") and not is_event(line):
             _LOG.info("%s", line)
 
 

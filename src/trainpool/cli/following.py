@@ -15,9 +15,9 @@ from trainpool.errors import RunFailed
 from trainpool.results import RunStatus, TaskExecution
 from trainpool.runs import progress
 from trainpool.runs.handle import Line, Run
-from trainpool.runs.log_lines import WARNING, Chatter
-from trainpool.runs.metrics import is_metrics
-from trainpool.runs.usage import UsageLines, is_usage, with_usage
+from trainpool.runs.log_lines import Chatter
+from trainpool.runs.usage import UsageLines, with_usage
+from trainpool.targets.events import Event, Reader, is_event, metrics_in
 
 _LOG = logging.getLogger("trainpool")
 _LINES_AT_ONCE = 2000
@@ -30,13 +30,13 @@ class _Bars:
         self._write, self._may_draw = write, may_draw
         self._each: dict[str, progress.Progress] = {}
 
-    def feed(self, execution: TaskExecution, line: str) -> None:
+    def feed(self, execution: TaskExecution, event: Event) -> None:
         if execution.id not in self._each:
             label = execution.label
             self._each[execution.id] = progress.Progress(
                 label, lambda text: _LOG.warning("%s: %s", label, text), self._write, self._may_draw
             )
-        self._each[execution.id].feed(line)
+        self._each[execution.id].feed(event)
 
     def update(self, status: RunStatus) -> None:
         running = {each.id for each in status.executions if each.state == "running"}
@@ -52,16 +52,18 @@ def wait_showing_progress(run: Run) -> RunStatus:
     """The status, also that of a RunFailed, has the times and warnings that the logs gave."""
     usage: dict[str, UsageLines] = defaultdict(UsageLines)
     warnings: dict[str, dict[str, None]] = defaultdict(dict)
+    readers: dict[str, Reader] = defaultdict(Reader)
 
     def take(status: RunStatus, lines: Iterator[tuple[TaskExecution, str]]) -> None:
         for execution, line in lines:
-            if is_metrics(line):
-                bars.feed(execution, line)
-            elif is_usage(line):
-                usage[execution.id].feed(line)
-            elif (found := WARNING.match(line)) and found[1] not in warnings[execution.task]:
-                warnings[execution.task][found[1]] = None
-                _LOG.warning("%s: %s", execution.label, found[1])
+            match event := readers[execution.id].read(line):
+                case Event(kind="metrics"):
+                    bars.feed(execution, event)
+                case Event(kind="usage"):
+                    usage[execution.id].feed(event)
+                case Event(kind="warning") if event.text not in warnings[execution.task]:
+                    warnings[execution.task][event.text] = None
+                    _LOG.warning("%s: %s", execution.label, event.text)
         bars.update(status)
 
     def completed(status: RunStatus) -> RunStatus:
@@ -86,7 +88,7 @@ def show_logs(
     run: Run, task: str | None, rank: int | None, follow: bool, options: Options
 ) -> RunStatus:
     pending: list[str] = []
-    chatter: dict[str, Chatter] = {}
+    chatter: dict[str, Chatter] = defaultdict(Chatter)
 
     def add(lines: Iterable[Line]) -> int:
         count = 0
@@ -95,17 +97,13 @@ def show_logs(
             if options.as_json:
                 fields = {"task": execution.task, "label": execution.label, "rank": own}
                 pending.append(json.dumps({**fields, "text": text}) + "\n")
-            elif own is None and is_metrics(text) and not options.verbose:
-                bars.feed(execution, text)
-            elif options.verbose or not is_chatter(execution.id, own, text):
+            elif own is None and is_event(text) and not options.verbose:
+                if event := metrics_in(text):
+                    bars.feed(execution, event)
+            elif options.verbose or not chatter[execution.id].has(own, text):
                 prefix = "" if own is None else f"[rank {own}] "
                 pending.append(f"{execution.label} | {prefix}{text}\n")
         return count
-
-    def is_chatter(key: str, own: int | None, text: str) -> bool:
-        if own is None and is_usage(text):
-            return True
-        return (chatter.get(key) or chatter.setdefault(key, Chatter())).has(own, text)
 
     def flush() -> None:
         if pending:

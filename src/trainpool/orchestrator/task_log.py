@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainpool.runs import progress
-from trainpool.runs.log_lines import WARNING, Chatter, split_rank
-from trainpool.runs.metrics import is_metrics
-from trainpool.runs.usage import UsageLines, is_usage
-from trainpool.runtime.group import usage
-from trainpool.runtime.ranks.metrics_log import PREFIX, MetricsLog
+from trainpool.runs.log_lines import Chatter, split_rank
+from trainpool.runs.usage import UsageLines
+from trainpool.runtime.ranks.metrics_log import MetricsLog
+from trainpool.runtime.system.events import WARNING
 from trainpool.runtime.system.logs import LogFile
 from trainpool.runtime.system.processes import in_thread
+from trainpool.targets.events import Event, Reader, is_event
 
 _LOG = logging.getLogger("trainpool")
 _PULL_S = 0.1
@@ -27,7 +27,7 @@ class TaskOutput:
         # trainpool's own, each once, for the run's summary.
         self.warnings: dict[str, None] = {}
         self.usage = UsageLines()
-        self._chatter = Chatter()
+        self._chatter, self._reader = Chatter(), Reader()
         self._progress = progress.Progress(label, self._warn, progress.show)
         # The end of what the task wrote to stderr.
         self.errors = ""
@@ -38,13 +38,10 @@ class TaskOutput:
         with self._lock:
             lines = self._masked(lines)
             text = (lines + self._log.write(lines)).decode(errors="replace")
-            if "[trainpool] warning: " in text:
-                self.warnings |= dict.fromkeys(WARNING.findall(text))
-            if PREFIX in text:
-                text = _without(text, self._take_metrics)
+            # Most output is only the ranks', and need not be taken apart.
+            if "[trainpool] " in text:
+                text = _without(text, self._take)
                 self._progress.draw()
-            if usage.PREFIX in text:
-                text = _without(text, self._take_usage)
             if stream == 2:
                 self.errors = (self.errors + text)[-(1 << 15) :]
             elif not self._verbose and (self._chatter.dumping or "[KFP Executor" in text):
@@ -59,7 +56,7 @@ class TaskOutput:
     @contextlib.contextmanager
     def following(self, path: Path) -> Iterator[None]:
         """Pass on a file of metrics, for a task that has no runtime to do that."""
-        log, ended = MetricsLog(str(path)), threading.Event()
+        log, ended = MetricsLog(str(path), self._masked), threading.Event()
 
         def pull() -> None:
             while not ended.wait(_PULL_S):
@@ -74,19 +71,19 @@ class TaskOutput:
             self.write(2, log.pull(last=True))
             path.unlink(missing_ok=True)
 
-    def _take_metrics(self, line: str) -> bool:
-        if is_metrics(line):
-            self._progress.feed(line)
-        return is_metrics(line)
-
-    def _take_usage(self, line: str) -> bool:
-        if is_usage(line):
-            self.usage.feed(line)
-        return is_usage(line)
+    def _take(self, line: str) -> bool:
+        match event := self._reader.read(line):
+            case Event(kind="metrics"):
+                self._progress.feed(event)
+            case Event(kind="usage"):
+                self.usage.feed(event)
+            case Event(kind="warning"):
+                self.warnings[event.text] = None
+        return is_event(line)
 
     def _warn(self, text: str) -> None:
         self.warnings[text] = None
-        progress.show(f"{self._prefix}[trainpool] warning: {text}\n")
+        progress.show(f"{self._prefix}{WARNING}{text}\n")
 
 
 def _without(text: str, is_taken: Callable[[str], bool]) -> str:

@@ -22,6 +22,16 @@ _MAX_POLL_S = 1.5
 Line = tuple[TaskExecution, int | None, str]
 
 
+class StillGoing(TrainpoolError):
+    """A wait has ended, for this `reason`, before its run."""
+
+    def __init__(self, reason: str, run_id: str) -> None:
+        super().__init__(
+            f"{reason}The run may still be going. To stop it: trainpool cancel {run_id}"
+        )
+        self.reason = reason.strip()
+
+
 class Run:
     """What `submit` and `get_run` return. `id` is the target's own, and `url` its page."""
 
@@ -130,7 +140,7 @@ class Run:
             try:
                 status = self.status()
             except TrainpoolError as error:
-                raise TrainpoolError(f"{error}\n{self._still_going()}") from error
+                raise StillGoing(f"{error}\n", self.id) from error
             after_poll(status)
             for name, task in status.tasks.items():
                 rows = [(each.label, each.state) for each in task.iterations or []]
@@ -150,7 +160,7 @@ class Run:
                 retried = status.error
                 _LOG.warning("%s", retried)
             if time.monotonic() >= deadline:
-                raise TrainpoolError(f"waited {timeout_s:g} s. {self._still_going()}")
+                raise StillGoing(f"waited {timeout_s:g} s. ", self.id)
             time.sleep(max(0.0, min(pause_s, deadline - time.monotonic())))
             pause_s = min(_MAX_POLL_S, pause_s * 1.5)
         if status.state != "succeeded":
@@ -158,6 +168,3 @@ class Run:
             detail = f": {status.error}" if status.error else "."
             raise RunFailed(f"run {self.id} {what}{detail}\n{self.url}", status)
         return status
-
-    def _still_going(self) -> str:
-        return f"The run may still be going. To stop it: trainpool cancel {self.id}"

@@ -4,7 +4,7 @@ import re
 
 from trainpool.errors import InputError, did_you_mean, listing
 from trainpool.results import RunStatus, TaskExecution
-from trainpool.runs.metrics import is_metrics
+from trainpool.targets.events import metrics_in
 
 _ITERATION = re.compile(r"(?P<task>[^\[]*)(?:\[(?P<index>\d{1,9}(?:\.\d{1,9})*)(?::.*)?\])?", re.S)
 
@@ -52,7 +52,7 @@ class Selection:
         if self._rank is None:
             return True
         if rank is None:
-            return self._rank == 0 and (execution.task in self._single or is_metrics(text))
+            return self._rank == 0 and (execution.task in self._single or bool(metrics_in(text)))
         self._seen.add(rank)
         return rank == self._rank
 

@@ -2,7 +2,6 @@
 
 import re
 
-WARNING = re.compile(r"(?m)^(?:\[rank \d+\] )?\[trainpool\] warning: (.*)")
 _RANK = re.compile(r"\[rank (\d{1,9})\] ")
 _CHATTER = re.compile(
     r"\[KFP Executor [^\]]* (INFO|WARNING)\]: (Looking for component|--component_module_path is"

@@ -1,5 +1,7 @@
 """Show how far each training has got: as live bars on a terminal, and as plain lines elsewhere."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -8,9 +10,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainpool.runs.metrics import Metrics, Point
+
+if TYPE_CHECKING:
+    from trainpool.targets.events import Event
 
 _LINE_EVERY_S, _REDRAW_S = 10.0, 0.1
 # The rate is that of the last minute or so.
@@ -58,8 +63,8 @@ class Progress:
         self._bar: Any = None
         self._drawn_at = 0.0
 
-    def feed(self, line: str) -> None:
-        point = self._metrics.parse(line)
+    def feed(self, event: Event) -> None:
+        point = self._metrics.parse(event)
         if point is None:
             return
         # After a restart.

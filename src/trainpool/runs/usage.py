@@ -1,4 +1,4 @@
-"""Account for an execution's time, from the usage lines that its primary writes to the log."""
+"""Account for an execution's time, from the usage events that its primary writes to the log."""
 
 import contextlib
 import itertools
@@ -6,19 +6,18 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from typing import Literal
+from operator import attrgetter
 
 from trainpool.results import GpuUse, RunStatus, TaskExecution, TaskTime, Usage, totals
 from trainpool.runs.local.record import adapter
-from trainpool.runtime.group.usage import PREFIX
 from trainpool.targets.client import latest_of
+from trainpool.targets.events import Event
 
 
 @dataclass(frozen=True)
 class _Life:
     """Of one primary. There are several where it was lost, or the task was tried again."""
 
-    version: Literal[1]
     began: float
     ended: float
     waiting_s: float
@@ -43,10 +42,6 @@ def _number(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_number)
 
 
-def is_usage(line: str) -> bool:
-    return line.startswith(PREFIX)
-
-
 class UsageLines:
     def __init__(self) -> None:
         self.lives: dict[float, _Life] = {}
@@ -56,10 +51,10 @@ class UsageLines:
         """Whether the last primary's last line is yet to come."""
         return bool(self.lives) and not self.lives[max(self.lives)].is_last
 
-    def feed(self, line: str) -> None:
-        # A platform may have cut the line short.
+    def feed(self, event: Event) -> None:
         with contextlib.suppress(ValueError, RecursionError):
-            life = adapter(_Life).validate_python(_DECODER.decode(line.removeprefix(PREFIX)))
+            # The decoder refuses any number that is no time, size or count.
+            life = adapter(_Life).validate_python(_DECODER.decode(json.dumps(event.values)))
             if life.ended >= self.lives.get(life.began, life).ended:
                 self.lives[life.began] = life
 
@@ -68,7 +63,9 @@ def account(tries: Sequence[tuple[TaskExecution, UsageLines]], is_submitted: boo
     """For an execution, after those that failed before it."""
     last = tries[-1][0]
     started, finished = _seconds(tries[0][0].started), _seconds(last.finished)
-    lives = sorted((life for _, own in tries for life in own.lives.values()), key=_began)
+    lives = sorted(
+        (life for _, own in tries for life in own.lives.values()), key=attrgetter("began")
+    )
     if not lives:
         running = finished - _seconds(last.started)
         return Usage(_rounded(0, 0, running, finished - started - running))
@@ -91,7 +88,7 @@ def account(tries: Sequence[tuple[TaskExecution, UsageLines]], is_submitted: boo
     sampled = max(reversed(lives), key=lambda life: bool(life.gpus))
     # Between two lives, which a retry may put days apart, no machine is known to be held.
     gpu_s = sum(life.gpu_count * (life.setup_s + life.running_s + life.lost_s) for life in lives)
-    gpu_s += lives[-1].gpu_count * (rest - before * is_submitted)
+    gpu_s += lives[-1].gpu_count * (rest - before if is_submitted else rest)
     return Usage(
         _rounded(waiting, setup, running, lost),
         lives[-1].slowest_rank,
@@ -118,10 +115,6 @@ def with_usage(status: RunStatus, lines: Mapping[str, UsageLines], is_submitted:
         for name, task in status.tasks.items()
     }
     return replace(status, tasks=tasks, executions=executions)
-
-
-def _began(life: _Life) -> float:
-    return life.began
 
 
 def _seconds(time: str | None) -> float:

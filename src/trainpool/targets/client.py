@@ -21,12 +21,7 @@ from trainpool.results import (
     totals,
     worst,
 )
-from trainpool.runtime.group import usage
-from trainpool.runtime.ranks import metrics_log
 from trainpool.runtime.specs.task import HIDDEN
-
-_REPORT_LINES, _TAIL_LINES, _LINE_LENGTH = 40, 10, 500
-_FOR_PROGRAMS = (usage.PREFIX, metrics_log.PREFIX)
 
 
 class LogReader(Protocol):
@@ -160,12 +155,15 @@ def sum_up(
         outputs = next((e.outputs for e in reversed(own) if e.state == "succeeded"), {})
         tasks[name] = TaskStatus(state, cached, iterations_of(own), outputs=outputs, **used)
     failed = sorted((each for each in latest if each.error), key=lambda e: e.finished or "~")
-    causes = [run.error or "", *(f"{e.label}: {e.error}" for e in failed)]
-    causes = [re.sub(r"^(\S+): (?=\1 (failed|was stopped))", "", cause) for cause in causes]
+    # The runtime's report begins with the task's name.
+    named = (
+        e.error if str(e.error).startswith(f"{e.label} ") else f"{e.label}: {e.error}"
+        for e in failed
+    )
     return replace(
         run,
         tasks=dict(sorted(tasks.items())),
-        error="\n".join(causes).strip() or None,
+        error="\n".join(filter(None, [run.error, *named])).strip() or None,
         parameters=without_credentials(run.parameters),
         executions=ordered,
     )
@@ -191,13 +189,3 @@ def iterations_of(executions: Sequence[TaskExecution]) -> list[Iteration] | None
         return None
     ordered = sorted(executions, key=lambda each: (each.path, each.index))
     return [Iteration(e.parameters, e.state, e.outputs, e.label) for e in ordered]
-
-
-def last_words(task: str, log: Iterable[str]) -> list[str]:
-    """The end of a failed task's log: from the runtime's report on, where there is one."""
-    said = (line for line in log if line.strip() and not line.startswith(_FOR_PROGRAMS))
-    lines = [line[:_LINE_LENGTH] for line in said]
-    for number in reversed(range(len(lines))):
-        if lines[number].startswith((f"{task} failed", f"{task} was stopped")):
-            return lines[number : number + _REPORT_LINES]
-    return lines[-_TAIL_LINES:]

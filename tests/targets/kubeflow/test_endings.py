@@ -132,7 +132,7 @@ def with_volume():
 def has_resumed(step):
     saved = [(step.ends_with(0).folder / "model" / rank).read_text() for rank in "01"]
     assert saved == ["step 7, 0 restarts"] * 2
-    assert step.log.count("was preempted") == 1 and "failed" not in step.log
+    assert step.log.count("] the job was preempted") == 1 and "failed" not in step.log
 
 
 @pytest.mark.parametrize(("kind", "restarts"), [("job", 0), *repeats(("pytorchjob", 1))])

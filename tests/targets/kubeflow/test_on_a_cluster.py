@@ -59,7 +59,9 @@ def test_the_contract(kfp, kind):
     )
     contract.check(kfp.run(contract.PIPELINE, settings, text=contract.TEXT), [1, 2])
     assert f"created {KINDS[kind]} " in kfp.logs_of("group")
-    assert re.search(r'(?m)^\[trainpool\] usage .*"is_last":true', kfp.logs_of("group"))
+    assert re.search(
+        r'(?m)^\[trainpool\] event .*"kind":"usage".*"is_last":true', kfp.logs_of("group")
+    )
     wait_for(lambda: not leftovers(kfp), lambda: leftovers(kfp))
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.rigs import vertex_backend
 from tests.rigs.vertex_user import EXITED
+from tests.runtime.conftest import Scenario
+from tests.samples.rewording import log_of, reworded  # noqa: F401
 from tests.targets.vertex.test_retry import PIPELINE, executor, requests
 
 pytestmark = pytest.mark.slow
@@ -198,3 +200,23 @@ def test_behind_a_launcher_the_cause_is_that_of_its_job(cloud, submit, job_said,
     assert len(cloud.jobs) == runs
     searches = [json.loads(call.body)["filter"] for call in cloud.seen("POST", "/entries:list")]
     assert searches and all("imestamp>=" in search for search in searches)
+
+
+@pytest.mark.usefixtures("reworded")
+@pytest.mark.parametrize("missing", [1, 0, None], ids=["a worker", "the primary", "nobody"])
+def test_the_cause_decides_whatever_the_runtime_calls_it(cloud, submit, missing):
+    patience = {} if missing is None else {"join_timeout": 1}
+    job = Scenario({"1": "raise_error"}, launcher="direct", nproc_per_node=1, **patience)
+    started = {number: job.start(number) for number in (0, 1) if number != missing}
+    logs = {number: log_of(machine) for number, machine in started.items()}
+
+    def course(run, train):
+        for number, log in logs.items():
+            train.prints(*log, replica=f"workerpool{number}-0")
+        # In an earlier release's words, which count for nothing beside a verdict.
+        fails(EXITED, *([MISSING] if missing is None else []))(run, train)
+
+    done = submit(course, code=1 if missing is None else 0)
+    assert len(cloud.jobs) == (1 if missing is None else 2)
+    if missing is None:
+        assert done.json["error"].startswith("train broke on rank 1 (replica 1): ")

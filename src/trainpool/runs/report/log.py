@@ -1,23 +1,16 @@
 """Gather what the report shows from one execution's log, in bounded memory."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 
-from trainpool.runs.log_lines import split_rank
-from trainpool.runs.metrics import Metrics, is_metrics
+from trainpool.runs.metrics import Metrics
 from trainpool.runs.report.curves import Curve
-from trainpool.runs.usage import UsageLines, is_usage
+from trainpool.runs.usage import UsageLines
+from trainpool.runtime.specs.verdict import REPLICA_LOST, STOPPED
+from trainpool.targets.events import Event, Reader
 
-_OURS = "[trainpool] "
-_WARNING = f"{_OURS}warning: "
-_MOST_METRICS, _MOST_RESTARTS, _MOST_WARNINGS = 500, 100, 50
-_CAUSE_LINES, _LINE_LENGTH = 60, 1000
-_CAUSE = re.compile(r".*? (failed( on |:)|was stopped\b)")
-_RESTART = re.compile(r"restarting all ranks \(|waiting for the platform to bring the replica back")
-_GONE = re.compile(r"(?:(replica \d+)|a replica) is gone; starting it again")
-_PREEMPTED = "the job was preempted, "
-_LOSS = re.compile(r"(replica \d+): the replica was lost|was stopped by \w+ on (replica \d+)")
+_MOST_METRICS, _MOST_RESTARTS, _MOST_WARNINGS, _WARNING_LENGTH = 500, 100, 50, 1000
+_BEST_INFORMED = ("launcher", "primary", "supervisor")
 
 
 @dataclass
@@ -27,9 +20,6 @@ class Restart:
     cause: str
     detail: str
     action: str
-    # The coordinator and the platform may each tell of one lost replica. This is set while only
-    # one of them has: whether that was the coordinator, and the replica if it was named.
-    loss: tuple[bool, str | None] | None = None
 
 
 class Findings:
@@ -41,31 +31,23 @@ class Findings:
         self.usage = UsageLines()
         self._metrics = Metrics(self._warn)
         self.step: float | None = None
-        # The latest report of a failure, which a restart may follow.
-        self._cause: list[str] = []
-        self._in_cause = False
-
-    @property
-    def cause(self) -> str:
-        """The report of a failure that no restart followed."""
-        return "\n".join(self._cause)
+        self._reader = Reader()
+        # The last restart, until the other side has told of the same lost replica.
+        self._unmatched: Event | None = None
 
     def read(self, line: str) -> None:
-        if is_usage(line):
-            self.usage.feed(line)
-        elif line.startswith(_OURS):
-            self._read_metrics(line) if is_metrics(line) else self._read_own(line[:_LINE_LENGTH])
-        elif line.startswith("[rank "):
-            if _WARNING in line and (text := split_rank(line)[1]).startswith(_WARNING):
-                self._warn(text[len(_WARNING) : _LINE_LENGTH])
-        elif self._in_cause:
-            self._cause.append(line[:_LINE_LENGTH])
-            # A traceback's end says the most.
-            if len(self._cause) > _CAUSE_LINES:
-                self._cause[_CAUSE_LINES // 2 : _CAUSE_LINES // 2 + 2] = ["..."]
+        match event := self._reader.read(line):
+            case Event(kind="metrics"):
+                self._add_point(event)
+            case Event(kind="usage"):
+                self.usage.feed(event)
+            case Event(kind="warning"):
+                self._warn(event.text[:_WARNING_LENGTH])
+            case Event(kind="restart"):
+                self._add_restart(event)
 
-    def _read_metrics(self, line: str) -> None:
-        if not (point := self._metrics.parse(line)):
+    def _add_point(self, event: Event) -> None:
+        if not (point := self._metrics.parse(event)):
             return
         self.step = point.step
         for name, value in point.values.items():
@@ -76,35 +58,16 @@ class Findings:
                 self.curves[name] = Curve()
             self.curves[name].add(point.step, value)
 
-    def _read_own(self, line: str) -> None:
-        text = line.removeprefix(_OURS)
-        if line.startswith(_WARNING):
-            self._warn(line.removeprefix(_WARNING))
-        elif _RESTART.match(text):
-            cause, *detail = self._cause or ["The log does not give the cause."]
-            lost = _LOSS.search(cause)
-            loss = (True, lost[1] or lost[2]) if lost else None
-            self._note(Restart(self.step, cause, "\n".join(detail), text, loss))
-            self._cause, self._in_cause = [], False
-        elif gone := _GONE.match(text):
-            cause, _, action = text.partition("; ")
-            self._note(Restart(self.step, cause, "", action, (False, gone[1])))
-        elif text.startswith(_PREEMPTED):
-            cause, _, action = text.partition(". ")
-            self._note(Restart(self.step, cause, "", action, (False, None)))
-        elif _CAUSE.match(text):
-            self._cause, self._in_cause = [text], True
-
-    def _note(self, new: Restart) -> None:
-        old = self.restarts[-1] if self.restarts else None
-        if old and old.loss and new.loss and _is_one_loss(old.loss, new.loss):
-            # The platform knows of a preemption, and otherwise the coordinator knows more.
-            best = next((r for r in (old, new) if r.cause.startswith(_PREEMPTED)), None)
-            best = best or (new if new.loss[0] else old)
-            self.restarts[-1] = Restart(old.step, best.cause, best.detail, best.action)
-            return
-        self.restart_count += 1
-        self.restarts.append(new)
+    def _add_restart(self, event: Event) -> None:
+        step, earlier, self._unmatched = self.step, self._unmatched, event
+        if earlier and _is_one_loss(earlier, event):
+            # The launcher step knows of a preemption, and otherwise the primary knows more.
+            event = min(earlier, event, key=lambda each: _BEST_INFORMED.index(each.by))
+            step, self._unmatched = self.restarts.pop().step, None
+        else:
+            self.restart_count += 1
+        cause, _, detail = event.text.partition("\n")
+        self.restarts.append(Restart(step, cause, detail, event.action))
         if len(self.restarts) > _MOST_RESTARTS:
             del self.restarts[_MOST_RESTARTS // 2]
 
@@ -115,5 +78,8 @@ class Findings:
             self.warnings["there are more warnings in the log."] = 1
 
 
-def _is_one_loss(old: tuple[bool, str | None], new: tuple[bool, str | None]) -> bool:
-    return old[0] != new[0] and (old[1] == new[1] or None in (old[1], new[1]))
+def _is_one_loss(old: Event, new: Event) -> bool:
+    """The primary and what plays the platform may each tell of one lost replica."""
+    is_same = old.replica == new.replica or None in (old.replica, new.replica)
+    are_losses = {old.cause, new.cause} <= {REPLICA_LOST, STOPPED}
+    return is_same and are_losses and (old.by == "primary") != (new.by == "primary")

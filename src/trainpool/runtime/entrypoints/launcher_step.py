@@ -21,7 +21,7 @@ from ..kubernetes.job import TrainingJob, rights_wanted, sizes
 from ..kubernetes.monitor import Monitor
 from ..kubernetes.relay import Relay
 from ..specs.task import FROM_TEXT, Policy, TaskSpec
-from ..specs.verdict import Verdict
+from ..specs.verdict import STOPPED, Verdict
 from ..step import artifacts, kept_files
 from ..step.project import ArchiveRef, bad_archive, open_archive
 from ..step.workload import parse_executor_input
@@ -51,7 +51,7 @@ def _own_pod(api: Api, request: Any) -> Any:
             time.sleep(0.5)
     except ApiError as error:
         account = str(error).partition('" cannot')[0].rpartition(":")[2]
-        remedy = rights_wanted(api, request, account) * (error.status == 403)
+        remedy = rights_wanted(api, request, account) if error.status == 403 else ""
         raise Problem(f"it cannot read its own pod: {error}{remedy}") from None
     raise Problem("its own pod has no address.")
 
@@ -107,13 +107,15 @@ def _launch(request: Any, first: TaskSpec, executor_input: Any) -> Verdict:
             request = {**request, "candidates": others}
             continue
         name = f"fallback {request['number']}" if tried else "the first choice"
-        if not (shortage and left):
-            return replace(verdict, report="\n".join([verdict.report, *tried]) * bool(verdict.code))
+        if not verdict.code:
+            return verdict
+        if not shortage:
+            return replace(verdict, report="\n".join([verdict.report, *tried]))
         tried.append(f"There was no room for {name}: {shortage.rstrip('.')}.")
         request = {**request, **left.pop(0)}
         fields = {**asdict(first), **request["spec"]}
         spec = TaskSpec(**{**fields, "policy": Policy(**fields["policy"])}).sized(executor_input)
-        size = f"{len(spec.nprocs)} replica{'s' * (len(spec.nprocs) > 1)}"
+        size = f"{len(spec.nprocs)} replicas" if len(spec.nprocs) > 1 else "1 replica"
         warn(f"using fallback {request['number']}, with {size}. {tried[-1]}")
 
 
@@ -127,9 +129,8 @@ def _run_job(
     fields = {"spec": spec.encode(), "input": executor_input, "inputs": inputs}
     work = json.dumps({**fields, "certificates": _certificates(request["certificates"])}).encode()
     reference = sys.argv[2]
-    with (bootstrap.from_text if reference[64:] else bootstrap.from_input)(
-        reference, sys.argv[-1]
-    ) as runtime:
+    fetch = bootstrap.from_text if reference[64:] else bootstrap.from_input
+    with fetch(reference, sys.argv[-1]) as runtime:
         texts = {"runtime": runtime.read(), "work": work}
     relay = Relay(texts, inputs, artifacts.output_folders(executor_input))
     host = own["status"]["podIP"]
@@ -167,7 +168,7 @@ def _run_job(
             return verdict, "", job.other_kinds
         return verdict, "", []
     except ApiError as error:
-        remedy = job.remedy * (error.status == 403 and " cannot " in str(error))
+        remedy = job.remedy if error.status == 403 and " cannot " in str(error) else ""
         raise Problem(f"{error}{remedy}") from None
     finally:
         relay.over = True
@@ -186,6 +187,6 @@ def main(unpacked_in: str) -> None:
         except _Stopped as stopped:
             name = signal.Signals(stopped.args[0])
             report = f"{spec.task} was stopped by {name.name}. No outputs were published."
-            return Verdict(128 + name, report)
+            return Verdict(128 + name, report, cause=STOPPED)
 
     run_and_exit(spec.task, body, unpacked_in)

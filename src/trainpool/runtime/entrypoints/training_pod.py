@@ -59,21 +59,12 @@ class _PodStep(artifacts.TransferredStep):
 
     def run(self) -> Verdict:
         spec, topology, scratch = self._spec, self._topology, self._scratch
-        nproc = spec.nprocs[topology.index]
+        job = spec.task, self.job_id, topology, spec.nprocs[topology.index], spec.policy
         try:
             with trainer_status.reporting(
                 lambda: {} if topology.index else metrics_log.latest(scratch)
             ):
-                verdict = run_replica(
-                    spec.task,
-                    self.job_id,
-                    topology,
-                    nproc,
-                    spec.policy,
-                    self,
-                    scratch,
-                    self._follow,
-                )
+                verdict = run_replica(*job, self, scratch, self._follow)
             verdict = self.explained(verdict)
             _exit_on_stop_signal()
             self._abandon = lambda: os._exit(1)
@@ -165,8 +156,4 @@ def main(unpacked_in: str | None = None) -> None:
         os.environ[name] = os.path.join(unpacked_in, f"{name}.pem")
         with open(os.environ[name], "w", encoding="latin-1") as file:
             file.write(text)
-    run_and_exit(
-        spec.task,
-        lambda scratch: _PodStep(spec, request, number, scratch).run(),
-        unpacked_in,
-    )
+    run_and_exit(spec.task, lambda at: _PodStep(spec, request, number, at).run(), unpacked_in)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import queue
 import socket
 import time
@@ -15,18 +16,18 @@ from typing import Any
 from ..errors import Problem
 from ..ranks import failures, hangs
 from ..ranks.failures import Failure, name_ranks
-from ..specs.verdict import Verdict
+from ..specs.verdict import ABSENT, REPLICA_LOST, STOPPED, UNREADY, Verdict
 from ..specs.workload import ReplicaSpec
-from ..system import network
+from ..system import events, network
 from ..system.channel import NOT_OURS, Channel, Message
-from ..system.logs import say
+from ..system.logs import say, warn, write
 from ..system.processes import in_thread
 from .gpu_use import GpuUse
 from .one_model import OneModel
 from .slow_rank import SlowRank
 from .usage import Usage
 
-PROTOCOL = 1
+PROTOCOL = 2
 # How long an echo waits for its cause, which may still be unwinding its stack.
 _SETTLE_S = 5.0
 # Between SIGTERM and SIGKILL when the group is broken, and so cannot save anyway.
@@ -62,8 +63,10 @@ class _Attempt:
     # Set where the attempt ends for a reason other than a failure of a rank or replica.
     ending: Verdict | None = None
     lost_a_replica: bool = False
+    # The failures that are a replica's connection ending.
+    losses: list[Failure] = field(default_factory=list)
     one_model: OneModel = field(default_factory=OneModel)
-    # The words of the ranks that saw no model.
+    # From each rank that saw no model, as JSON: its words, and whether a model is required.
     empty: list[str] = field(default_factory=list)
 
 
@@ -78,7 +81,8 @@ class Coordinator:
         # Those that a preemptible job has spent of max_restarts: a preemption costs none.
         self._spent = 0
         self._world_size = 0
-        self._last_report = ""
+        # Of the attempt before this one.
+        self._last: Verdict | None = None
         self._fatal: Verdict | None = None
         self._verdict: Verdict | None = None
         self._said: set[str] = set()
@@ -177,10 +181,12 @@ class Coordinator:
                 replica.channel.finish()
         elif self._attempt and index in self._attempt.running:
             self._attempt.lost_a_replica = True
+            self._attempt.losses.append(failure)
             self._note(self._attempt, failure)
             self._finish(self._attempt, index)
         elif not self._attempt and not self._may_rejoin:
-            self._end(Verdict(1, f"{self._spec.task} failed on {failure.place}: {failure.summary}"))
+            report = f"{self._spec.task} failed on {failure.place}: {failure.summary}"
+            self._end(Verdict(1, report, cause=REPLICA_LOST, replica=index))
 
     def _on_ready(self, index: int, message: Message) -> None:
         self._replicas[index].ready = message
@@ -220,7 +226,7 @@ class Coordinator:
 
     def _on_leaving(self, index: int, message: Message) -> None:
         """A replica was told to stop, or met a fault that no restart can cure."""
-        verdict = Verdict(message["code"], message["report"])
+        verdict = Verdict(**message["verdict"])
         self._replicas[index].ready = None
         if message["fatal"] or not self._may_rejoin:
             self._fatal = self._fatal or verdict
@@ -244,7 +250,8 @@ class Coordinator:
 
     def _await_replicas(self) -> None:
         spec = self._spec
-        self._usage.on_joining(len(self._replicas) == spec.topology.replicas)
+        are_connected = len(self._replicas) == spec.topology.replicas
+        self._usage.on_joining(are_connected)
         ready = [replica.ready for _, replica in sorted(self._replicas.items()) if replica.ready]
         if len(ready) == spec.topology.replicas:
             self._start(ready)
@@ -256,8 +263,11 @@ class Coordinator:
                 f"still waiting for {self._missing()}. Check that replica's log, and that it "
                 f"can reach {spec.topology.address}."
             )
-            self._end(Verdict(1, "\n".join(filter(None, [self._last_report, report]))))
-        elif waited_s > self._next_reminder_s and len(self._replicas) < spec.topology.replicas:
+            cause = UNREADY if are_connected else ABSENT
+            if self._last:
+                report, cause = f"{self._last.report}\n{report}", self._last.cause
+            self._end(Verdict(1, report, cause=cause, join_timed_out=True))
+        elif waited_s > self._next_reminder_s and not are_connected:
             self._next_reminder_s = min(2 * waited_s, waited_s + 60)
             say(f"waiting for {self._missing()}")
 
@@ -348,11 +358,14 @@ class Coordinator:
         if verdict.code == 0 or self._fatal or (spent >= policy.max_restarts and not is_free):
             self._end(verdict)
             return
-        self._last_report, self._spent = verdict.report, spent + (not is_free)
-        # To exit now would make the platform take a preemption for a failure of the user's.
-        waiting = "waiting for the platform to bring the replica back, or to end the job"
-        restarting = f"restarting all ranks ({self._spent} of {policy.max_restarts})"
-        say(f"{verdict.report}\n[trainpool] {waiting if is_free else restarting}")
+        self._last, self._spent = verdict, spent if is_free else spent + 1
+        action = f"restarting all ranks ({self._spent} of {policy.max_restarts})"
+        if is_free:
+            # To exit now would make the platform take a preemption for a failure of the user's.
+            action = "waiting for the platform to bring the replica back, or to end the job"
+        words = f"[trainpool] {verdict.report}\n[trainpool] {action}"
+        facts = {"text": verdict.report, "cause": verdict.cause, "replica": verdict.replica}
+        write(2, events.with_words(words, "restart", by="primary", action=action, **facts))
         self._broadcast("again", spent=self._spent)
         self._usage.on_restart()
         self._begin_joining()
@@ -361,15 +374,9 @@ class Coordinator:
         task = self._spec.task
         if len(current.returned) == sum(current.nprocs) and not current.failures:
             self._gpu_use.warn_of_idle()
-            if problem := current.one_model.problem(has_ended=True):
+            if problem := current.one_model.problem(has_ended=True) or self._lack_of_model(current):
                 self._fatal = Verdict(1, f"{task} failed: {problem}")
                 return self._fatal
-            # Any rank may be the one that writes the model, on any replica.
-            if len(current.empty) == self._world_size:
-                if not current.empty[0].startswith("warning"):
-                    self._fatal = Verdict(1, f"{task} failed: {current.empty[0]}")
-                    return self._fatal
-                say(current.empty[0])
             try:
                 self._spec.workload.publish()
             except (Problem, OSError) as error:
@@ -377,10 +384,26 @@ class Coordinator:
                 return self._fatal
             return Verdict(0)
         if current.ending or not current.failures:
-            return self._fatal or current.ending or Verdict(1, f"{task} was stopped")
-        cause = failures.root_cause(current.failures)
+            return self._fatal or current.ending or Verdict(1, f"{task} was stopped", cause=STOPPED)
+        root = failures.root_cause(current.failures)
         report = failures.report(task, current.failures, current.nprocs, current.returned)
-        return Verdict(cause.code, report, rank=cause.rank)
+        if root in current.losses:
+            return Verdict(root.code, report, cause=REPLICA_LOST, replica=root.replica)
+        return Verdict(root.code, report, rank=root.rank)
+
+    def _lack_of_model(self, current: _Attempt) -> str:
+        """Any rank may be the one that writes the model, on any replica."""
+        if len(current.empty) < self._world_size:
+            return ""
+        try:
+            text, is_required = json.loads(current.empty[0])
+        except ValueError:
+            # A script component that an earlier release compiled wrote only its sentence.
+            text = current.empty[0].removeprefix("warning: ")
+            is_required = text == current.empty[0]
+        if not is_required:
+            warn(text)
+        return str(text) if is_required else ""
 
     def _end(self, verdict: Verdict) -> None:
         self._verdict = replace(verdict, restarts=self._restarts, world_size=self._world_size)

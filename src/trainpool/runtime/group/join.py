@@ -14,6 +14,10 @@ from ..system.logs import say
 from .coordinator import identity
 
 
+class JoinTimeout(Problem):
+    pass
+
+
 def say_hello(channel: Channel, spec: ReplicaSpec) -> None:
     channel.send("hello", index=spec.topology.index, **identity(spec))
 
@@ -32,7 +36,7 @@ class Connector:
         while obstacle := self._try():
             waited_s = time.monotonic() - since
             if waited_s > spec.policy.join_timeout_s:
-                raise Problem(
+                raise JoinTimeout(
                     f"after {spec.policy.join_timeout_s:g} s (join_timeout) it was still waiting "
                     f"for the primary at {spec.topology.address}: {obstacle}."
                 )

@@ -20,13 +20,13 @@ from ..ranks import rank_env
 from ..ranks.attempt import Attempt
 from ..ranks.failures import Failure
 from ..ranks.launchers import Launch
-from ..specs.verdict import Verdict
+from ..specs.verdict import ABSENT, PRIMARY_LOST, STOPPED, TIMEOUT, Verdict
 from ..specs.workload import Environment, ReplicaSpec
 from ..system import gpus, network, processes
 from ..system.channel import Channel, Message
 from ..system.secrets import hidden_text
 from .coordinator import STOP_S, Coordinator
-from .join import Connector, say_hello
+from .join import Connector, JoinTimeout, say_hello
 
 _TICK_S = 0.1
 _INTERRUPT_GRACE_S = 5.0
@@ -107,7 +107,7 @@ class Replica:
             try:
                 function()
             except (Problem, OSError) as error:
-                self._post(on_error, text=str(error))
+                self._post(on_error, text=str(error), is_late=isinstance(error, JoinTimeout))
             except Exception:  # A thread that died unseen would leave the group waiting.
                 self._post(on_error, text=traceback.format_exc())
 
@@ -137,7 +137,7 @@ class Replica:
         if now >= self._deadline:
             self._deadline = float("inf")
             report = f"{self._spec.task} failed: it ran for {policy.timeout_s:g} s (timeout)."
-            self._leave(1, report, policy.grace_period_s, fatal=True)
+            self._leave(Verdict(1, report, cause=TIMEOUT), policy.grace_period_s)
         if self._leaving and now >= self._leave_by:
             self._go()
         if self._attempt and self._agent_process:
@@ -152,16 +152,15 @@ class Replica:
 
     def _heed_refusal(self) -> None:
         if not self._leaving and (text := self._spec.workload.refusal()):
-            self._leave(1, self._blame(text), STOP_S, fatal=True)
+            self._leave(self._blame(text))
 
     def _report(self, failures: Iterable[Failure]) -> None:
         for failure in failures:
             self._tell("failed", failure=asdict(failure))
 
-    def _blame(self, text: str) -> str:
-        return (
-            f"{self._spec.task} failed on replica {self._spec.topology.index}: {hidden_text(text)}"
-        )
+    def _blame(self, text: str) -> Verdict:
+        task, index = self._spec.task, self._spec.topology.index
+        return Verdict(1, f"{task} failed on replica {index}: {hidden_text(text)}")
 
     # Events from this replica.
 
@@ -174,31 +173,33 @@ class Replica:
         processes.in_thread(gpus.sample, env, self._ended, self._tell)
 
     def _on_problem(self, _channel: Channel | None, message: Message) -> None:
-        self._leave(1, self._blame(message["text"]), STOP_S, fatal=True)
+        self._leave(self._blame(message["text"]))
 
     def _on_unreachable(self, _channel: None, message: Message) -> None:
-        self._verdict = Verdict(1, self._blame(message["text"]))
+        self._verdict = self._blame(message["text"])
+        if message.get("is_late"):
+            self._verdict = replace(self._verdict, cause=ABSENT, join_timed_out=True)
 
     def _on_orphaned(self, _channel: None, _message: Message) -> None:
-        self._verdict = Verdict(1, self._blame("the program that started it is gone."))
-        self._tell("leaving", code=1, report=self._verdict.report, grace_s=0, fatal=True)
+        self._verdict = self._blame("the program that started it is gone.")
+        self._tell("leaving", verdict=asdict(self._verdict), grace_s=0, fatal=True)
 
     def _on_signal(self, _channel: None, message: Message) -> None:
         name, grace_s = signal.Signals(message["number"]), self._spec.policy.grace_period_s
         preempted = name == signal.SIGTERM
         if not preempted:
             grace_s = 0 if self._leaving else min(grace_s, _INTERRUPT_GRACE_S)
-        report = (
-            f"{self._spec.task} was stopped by {name.name} on replica {self._spec.topology.index}. "
-            "No outputs were published."
+        task, index = self._spec.task, self._spec.topology.index
+        report = f"{task} was stopped by {name.name} on replica {index}. No outputs were published."
+        self._leave(
+            Verdict(128 + name, report, cause=STOPPED, replica=index), grace_s, not preempted
         )
-        self._leave(128 + name, report, grace_s, fatal=not preempted)
-        if not self._primary and not self._attempt and self._spec.topology.index:
+        if not self._primary and not self._attempt and index:
             self._go()
 
-    def _leave(self, code: int, report: str, grace_s: float, fatal: bool) -> None:
+    def _leave(self, verdict: Verdict, grace_s: float = STOP_S, fatal: bool = True) -> None:
         """Ask the primary to end the attempt. Its answer, or failing that the clock, lets us go."""
-        self._leaving = {"code": code, "report": report, "grace_s": grace_s, "fatal": fatal}
+        self._leaving = {"verdict": asdict(verdict), "grace_s": grace_s, "fatal": fatal}
         self._leave_by = min(self._leave_by, time.monotonic() + grace_s + 2 * STOP_S)
         self._tell("leaving", **self._leaving)
         self._stop_ranks(grace_s)
@@ -206,7 +207,7 @@ class Replica:
     def _go(self) -> None:
         if self._leaving:
             rejoin = not self._leaving["fatal"] and self._may_restart
-            self._verdict = Verdict(self._leaving["code"], self._leaving["report"], rejoin=rejoin)
+            self._verdict = Verdict(**{**self._leaving["verdict"], "rejoin": rejoin})
 
     @property
     def _may_restart(self) -> bool:
@@ -234,7 +235,7 @@ class Replica:
                 f"it does not see the primary's files in {checkpoints['folder']}, so it could not "
                 "resume. Set checkpoint_dir to a disk that all replicas share, or remove it."
             )
-            self._leave(1, self._blame(text), STOP_S, fatal=True)
+            self._leave(self._blame(text))
         if self._leaving or not (self._agent and self._environment and self._idle):
             self._tell("done", returned=[])
             return
@@ -286,7 +287,7 @@ class Replica:
             self._go()
         elif not self._may_restart:
             report = f"{spec.task} failed on replica 0: the primary was lost: {self._lost_primary}"
-            self._verdict = Verdict(1, report, restarts=max(self._next_attempt - 1, 0))
+            self._verdict = Verdict(1, report, max(self._next_attempt - 1, 0), cause=PRIMARY_LOST)
         else:
             self._in_background(Connector(spec, self._receive).connect, "unreachable")
 
@@ -338,7 +339,7 @@ class Replica:
             self._report([Failure(self._spec.topology.index, None, summary, detail, echo=echo)])
             self._abandon_attempt()
         elif not self._leaving:
-            self._leave(1, self._blame(f"{summary}\n{detail}"), STOP_S, fatal=True)
+            self._leave(self._blame(f"{summary}\n{detail}"))
 
     def _on_started(self, _channel: Channel, message: Message) -> None:
         if self._attempt:
@@ -376,7 +377,7 @@ class Replica:
                 self._spec.workload.after_attempt(len(ended.returned) == self._spec.nproc)
             except (Problem, OSError) as error:
                 findings["returned"] = []
-                self._leave(1, self._blame(str(error)), STOP_S, fatal=True)
+                self._leave(self._blame(str(error)))
             self._tell("done", **findings)
             if not self._primary:
                 self._carry_on_alone()

@@ -15,9 +15,8 @@ from ..specs.task import Policy, TaskSpec
 from ..specs.topology import Topology
 from ..specs.verdict import Verdict
 from ..specs.workload import ReplicaSpec, Workload
-from ..system import processes
+from ..system import events, processes
 from ..system.logs import write
-from ..variables import peer_timeout_s
 from .replica import Replica
 
 
@@ -33,7 +32,9 @@ def run_replica(
     logs_usage: bool = True,
 ) -> Verdict:
     """`watch_parent` arranges a call for when whatever started this replica is gone."""
-    record_dir, silence_s = os.environ.get(variables.RECORD_DIR), peer_timeout_s()
+    if not logs_usage:
+        events.mute()
+    record_dir, silence_s = os.environ.get(variables.RECORD_DIR), variables.peer_timeout_s()
     spec = ReplicaSpec(
         task, job_id, topology, nproc, policy, workload, scratch, record_dir, silence_s, logs_usage
     )
@@ -59,9 +60,10 @@ def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None 
     finally:
         shutil.rmtree(scratch or "", ignore_errors=True)
     # Where a record is kept, its reader shows the report, once for all replicas.
-    if not record_dir:
-        write(2, f"{verdict.report}\n".encode(errors="replace") if verdict.report else b"")
-    elif not verdict.rejoin:
+    if verdict.report and not record_dir:
+        report = verdict.report
+        write(2, events.with_words(report, "verdict", text=report, cause=verdict.cause))
+    elif record_dir and not verdict.rejoin:
         with contextlib.suppress(OSError):
             verdict.save(record_dir)
     # Threads may be blocked in a name lookup, and teardown only costs time.

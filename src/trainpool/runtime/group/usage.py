@@ -1,17 +1,15 @@
-"""Where a task's time went, as a line of its log."""
+"""Where a task's time went, as an event in its log. A later one with the same `began` wins."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from typing import Any
 
+from ..system import events
 from ..system.logs import write
 
-# JSON follows. A later line with the same "began" replaces an earlier one.
-PREFIX = "[trainpool] usage "
 # For a report on a task that still runs, or whose primary is killed.
 _EVERY_S = 300.0
 
@@ -67,8 +65,8 @@ class Usage:
         times = {name: round(value, 3) for name, value in times.items()}
         began = round(self._began, 3)
         ended = round(began + sum(times.values()), 3)
-        line = dict(version=1, began=began, ended=ended, saved_at=self._first_saved_at, **times)
-        write(2, f"{PREFIX}{json.dumps(line | more, separators=(',', ':'))}\n".encode())
+        values = dict(began=began, ended=ended, saved_at=self._first_saved_at, **times, **more)
+        write(2, events.line("usage", values=values))
 
     def _enter(self, phase: str) -> float:
         length_s = time.monotonic() - self._since

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..specs.task import TaskSpec
-from ..specs.verdict import Verdict
+from ..specs.verdict import ABSENT, PRIMARY_LOST, REPLICA_LOST, STOPPED, TIMEOUT, UNREADY, Verdict
+from ..system import events
 from ..system.countdown import Countdown
-from ..system.logs import say
+from ..system.logs import say, write
 from .api import Api, ApiError
 from .job import TrainingJob, is_suspended
 from .obstacles import NEVER_PASSES_S, SELDOM_PASSES_S, Cluster, Obstacle
@@ -21,6 +22,7 @@ from .relay import Relay
 
 # An obstacle that is gone sooner than this is not worth a line.
 _QUIET_S = 5.0
+_ABSENCES = (ABSENT, UNREADY, REPLICA_LOST, PRIMARY_LOST, STOPPED)
 
 
 class Monitor:
@@ -57,7 +59,8 @@ class Monitor:
             relay.changed.clear()
             # Only a look that follows a report can tell whether a preemption has caused it.
             now, heard = time.monotonic(), self._has_failed()
-            self._ran_s += (now - looked_at) * any(pod.running for pod in self._pods)
+            if any(pod.running for pod in self._pods):
+                self._ran_s += now - looked_at
             seen, looked_at = self._look(), now
             if seen and not self._is_clearing():
                 relay.let_start(now)
@@ -130,7 +133,10 @@ class Monitor:
         then = "resume from its checkpoint, if it has one"
         if not self._spec.checkpoint_dir:
             then = "start over, as there is no checkpoint_dir"
-        say(f"the job was preempted, which costs no restart. Once admitted again it will {then}.")
+        text = "the job was preempted, which costs no restart"
+        action = f"Once admitted again it will {then}."
+        facts = {"by": "launcher", "cause": STOPPED, "text": text, "action": action}
+        write(2, events.with_words(f"[trainpool] {text}. {action}", "restart", **facts))
 
     def _has_succeeded(self) -> bool:
         return len(self._relay.reports.delivered) == len(self._spec.nprocs)
@@ -146,14 +152,12 @@ class Monitor:
         if reports.problem:
             return Verdict(1, f"{failed}: {reports.problem}. No outputs were published.")
         if verdict := reports.verdict:
-            more = [self._fault] if self._fault and "replica was lost" in verdict.report else []
+            more = [self._fault] if self._fault and verdict.cause == REPLICA_LOST else []
             obstacles = [] if self._fault else self._obstacles()
             more += [f"Still waiting: {each.text}" for each in obstacles[:3]]
-            head = verdict.report.partition("\n")[0]
-            is_absence = "(join_timeout)" in head or "was lost" in head or "SIGTERM on" in head
-            if is_absence and "(join_timeout)" in verdict.report:
+            if verdict.join_timed_out and verdict.cause in _ABSENCES:
                 self._note_remedy(self._obstacles())
-            if reports.ran_before_s and "(timeout)" in verdict.report:
+            if reports.ran_before_s and verdict.cause == TIMEOUT:
                 more.append(f"That is after {reports.ran_before_s} s before it was preempted.")
             return replace(verdict, report="\n".join([verdict.report, *more]).strip())
         if seen:
@@ -236,8 +240,8 @@ class Monitor:
         pods = [pod for pod in self._pods if pod.obstacle and pod.index in absent]
         for pod in pods:
             # The scheduler's events repeat its condition.
-            events = [e for e in self._cluster.events(pod.name) if "FailedScheduling" not in e.text]
-            own = filter(None, [pod.obstacle, *events[-2:]])
+            news = [e for e in self._cluster.events(pod.name) if "FailedScheduling" not in e.text]
+            own = filter(None, [pod.obstacle, *news[-2:]])
             found += [each._replace(text=f"replica {pod.index}: {each.text}") for each in own]
         if absent - {pod.index for pod in self._pods if not pod.gone}:
             found += self._cluster.events(self._job.name)[-4:]

@@ -7,20 +7,22 @@ import glob
 import json
 import os
 import time
+from collections.abc import Callable
+from typing import Any
 
+from ..system import events
 from ..system.logs import Lines
+from ..system.secrets import hidden
 
-# The time follows, in seconds since 1970, and then the line as it was written.
-PREFIX = "[trainpool] metrics "
 _END = 1 << 14
 
 
 class MetricsLog:
     """It is a plain file, so a write to it never waits for us."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, hide: Callable[[bytes], bytes] = hidden) -> None:
         self._file = open(path, "ab+", 0)  # noqa: SIM115
-        self._lines = Lines(PREFIX)
+        self._lines, self._hide = Lines(), hide
         self.size = 0
 
     def pull(self, last: bool = False) -> bytes:
@@ -31,8 +33,24 @@ class MetricsLog:
         if last:
             lines += self._lines.flush()
             self._file.close()
-        stamped = f"\n{PREFIX}{time.time():.2f} ".encode()
-        return (b"\n" + lines).replace(b"\n" + PREFIX.encode(), stamped)[1:]
+        texts = self._hide(lines).decode(errors="replace").split("\n")
+        now = round(time.time(), 2)
+        return b"".join(_event(now, text) for text in texts if text.strip())
+
+
+def _event(now: float, text: str) -> bytes:
+    try:
+        return events.line("metrics", time=now, **fields_of(text))
+    except RecursionError:  # The event is one level deeper than the line.
+        return events.line("metrics", time=now, text=text)
+
+
+def fields_of(text: str) -> dict[str, Any]:
+    """For the event of one line."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(values := json.loads(text.lstrip("\ufeff")), dict):
+            return {"values": values}
+    return {"text": text}
 
 
 def latest(scratch: str) -> dict[str, float]:
@@ -46,10 +64,6 @@ def latest(scratch: str) -> dict[str, float]:
             first = file.readline(_END)
             file.seek(max(os.path.getsize(path) - _END, 0))
             for line in [first, *file]:
-                with contextlib.suppress(ValueError, AttributeError, RecursionError):
-                    values.update((k, v) for k, v in json.loads(line).items() if _is_number(v))
+                found = fields_of(line.decode(errors="replace")).get("values", {})
+                values.update((k, v) for k, v in found.items() if type(v) in (int, float))
     return values
-
-
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float)

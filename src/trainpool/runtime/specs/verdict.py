@@ -7,6 +7,10 @@ import os
 from dataclasses import asdict, dataclass
 
 _FILE = "verdict.json"
+# The causes that some program acts on. Any other failure has none.
+STOPPED, TIMEOUT, REPLICA_LOST, PRIMARY_LOST = "stopped", "timeout", "replica_lost", "primary_lost"
+# After join_timeout, a replica had not connected, or all had and one was still setting up.
+ABSENT, UNREADY = "absent", "unready"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,11 @@ class Verdict:
     rank: int | None = None
     # Only this replica is leaving; the group goes on if the platform starts it again.
     rejoin: bool = False
+    # Of the failure that the report leads with, and the replica that was lost or stopped.
+    cause: str = ""
+    replica: int | None = None
+    # It ended at join_timeout, perhaps while it waited to restart after that failure.
+    join_timed_out: bool = False
 
     def save(self, folder: str) -> None:
         """The first verdict stands: later ones come from replicas that saw less."""

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from . import events
 from .processes import in_thread
 from .secrets import Hider, hidden
 
@@ -47,7 +48,7 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     """`trainpool run` repeats such a line in its summary."""
-    say(f"warning: {text}")
+    write(2, events.warning(text))
 
 
 class LogFile:
@@ -66,7 +67,7 @@ class LogFile:
                     file.write(data)
         except OSError as error:
             cut, self._path = self._path, None
-            return f"[trainpool] warning: the log {cut} is cut short: {error.strerror}.\n".encode()
+            return events.warning(f"the log {cut} is cut short: {error.strerror}.")
         return b""
 
 
@@ -89,8 +90,9 @@ class Lines:
                 self._drawn = time.monotonic()
                 whole += self._pending + b"\n"
         if len(self._pending) > _MAX_LINE:
-            whole += self._pending + b"\n"
-            self._pending = b""
+            # The rest of a rank's line must not begin as the runtime's own lines do.
+            cut = -3 if self._pending.endswith(b"[t") else -2
+            whole, self._pending = whole + self._pending[:cut] + b"\n", self._pending[cut:]
         return self._label(whole)
 
     def flush(self) -> bytes:

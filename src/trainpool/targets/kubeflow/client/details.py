@@ -12,7 +12,7 @@ from typing import Any
 
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.results import FINAL_STATES, State, TaskExecution
-from trainpool.targets.kubeflow.client.nodes import Node
+from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, Node
 from trainpool.targets.kubeflow.client.records import STATES, Record, time_of
 
 
@@ -78,7 +78,7 @@ def _attempts(base: TaskExecution, place: _Place, pods: list[str]) -> Iterator[T
         yield replace(base, cached=base.state == "succeeded")
     for pod in pods:
         state = base.state if pod == pods[-1] else "failed"
-        error = "it failed" if state == "failed" else None
+        error = UNEXPLAINED if state == "failed" else None
         yield replace(base, id=pod, state=state, error=error)
 
 

@@ -12,6 +12,7 @@ from trainpool.results import FINAL_STATES, Artifact, TaskExecution
 from trainpool.targets.client import described
 from trainpool.targets.kubeflow.client import details, task_rows
 from trainpool.targets.kubeflow.client.nodes import (
+    UNEXPLAINED,
     Node,
     Place,
     Step,
@@ -37,7 +38,7 @@ def executions_of(
             steps, drivers = steps_of(nodes, earlier)
             found = [each for place in steps for each in _of_step(record, place, steps[place])]
             groups = [
-                TaskExecution(name_of(node), "failed", node.id, error=node.message or "it failed")
+                TaskExecution(name_of(node), "failed", node.id, error=node.message or UNEXPLAINED)
                 for node in drivers
             ]
             return list(_completed(record, _with_outputs(found, rows))), groups
@@ -120,7 +121,7 @@ def _in_pod(
         yield replace(own, started=started, finished=lost)
         started = lost
     if state == "failed":
-        error = node.message or "it failed"
+        error = node.message or UNEXPLAINED
     if state in ("pending", "running") and record.state in FINAL_STATES:
         state = record.state
     if state == "pending" and node.message not in _ON_ITS_WAY:

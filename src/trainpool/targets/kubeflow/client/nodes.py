@@ -18,6 +18,8 @@ from trainpool.results import State, timestamp
 # The names of the DAGs around a task and its own, and its place in each loop.
 Place = tuple[tuple[str, ...], tuple[int, ...]]
 _PART = re.compile(r"([^(]*)(?:\((\d+):[^)]*\))?.*", re.DOTALL)
+# In place of a message, where the platform gives none.
+UNEXPLAINED = "it failed"
 _BAD = ("failed", "cancelled")
 _PHASES: dict[str, State] = {
     **dict.fromkeys(("", "Pending"), "pending"),

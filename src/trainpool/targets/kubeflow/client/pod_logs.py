@@ -12,7 +12,6 @@ from typing import IO
 
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
-from trainpool.runtime.ranks.metrics_log import PREFIX as METRICS
 from trainpool.targets.kubeflow.client.connection import (
     WITHHELD,
     ApiException,
@@ -109,11 +108,12 @@ class PodLogs:
         if pod_id not in self._tails:
             try:
                 with self.whole(pod_id, True) as file:
-                    lines, noise = _end_of(file).decode(errors="replace").splitlines(), Noise()
+                    text, is_cut = _end_of(file).decode(errors="replace"), file.tell() > _BLOCK
             except (NoLog, TrainpoolError):
                 return self._tails.setdefault(pod_id, []) if is_last else []
-            own = [line for line in lines if not noise.has(line)]
-            self._tails[pod_id] = [line for line in own if not line.startswith(METRICS)]
+            # Not `splitlines`, nor a part of a line: either could take a rank's number off.
+            lines, noise = re.split(r"\r\n?|\n", text)[1 if is_cut else 0 :], Noise()
+            self._tails[pod_id] = [line for line in lines if not noise.has(line)]
         return self._tails[pod_id]
 
     def _download(self, pod: str, routes: list[str], file: IO[bytes]) -> None:

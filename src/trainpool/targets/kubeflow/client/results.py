@@ -17,7 +17,7 @@ from trainpool.ir import values
 from trainpool.ir.archives import is_added
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import Artifact, TaskExecution
-from trainpool.runtime.step.workload import OUTPUT_FILE
+from trainpool.targets import events
 from trainpool.targets.kubeflow.client.executions import executions_of, task_of
 from trainpool.targets.kubeflow.client.pod_logs import NoLog, PodLogs
 from trainpool.targets.kubeflow.client.records import Record, Records, typed
@@ -135,12 +135,11 @@ def _outputs_in(log: IO[bytes], task: Task) -> Json:
             dump += line
         elif _START.match(line):
             dump, is_in_dump = b"\n", True
-        elif line.startswith(OUTPUT_FILE.encode()):
-            with contextlib.suppress(ValueError):
-                files.update(json.loads(line[len(OUTPUT_FILE) :]))
+        elif (event := events.parse(line.decode(errors="replace"))) and event.kind == "output":
+            files.update(event.values)
     outputs: Json = {}
     for name, definition in defined.get("parameters", {}).items():
-        with contextlib.suppress(KeyError, ValueError):
+        with contextlib.suppress(KeyError, ValueError, TypeError):
             is_text = definition.get("parameterType") == "STRING"
             outputs[name] = files[name] if is_text else json.loads(files[name])
     # A long one is cut, so each output is read by itself.

@@ -11,15 +11,17 @@ from trainpool.ir.outputs import run_outputs
 from trainpool.ir.pipeline import Task
 from trainpool.results import FINAL_STATES, RunStatus, State, TaskExecution
 from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
-from trainpool.targets.client import last_words, latest_of, sum_up
+from trainpool.targets.client import latest_of, sum_up
+from trainpool.targets.events import LastWords, last_words
 from trainpool.targets.kubeflow.client.executions import executions_of
+from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED
 from trainpool.targets.kubeflow.client.pod_logs import PodLogs
 from trainpool.targets.kubeflow.client.records import Record
 from trainpool.targets.kubeflow.client.results import Results
 
 # Each takes a download of a whole log, and in a sweep they are mostly alike.
 _MOST_EXPLAINED = 3
-_SAYS_NOTHING = re.compile(r"(\w+: )?Error \(exit code \d+\)|.*exit status \d+|it failed")
+_SAYS_NOTHING = re.compile(r"(\w+: )?Error \(exit code \d+\)|.*exit status \d+")
 
 
 def status_of(record: Record, url: str, logs: PodLogs, results: Results | None = None) -> RunStatus:
@@ -81,19 +83,19 @@ def _explained(found: list[TaskExecution], logs: PodLogs, has_ended: bool) -> li
     first = sorted(failed, key=lambda each: (each.finished or "~", each.index))[:_MOST_EXPLAINED]
     words = {each.id: last_words(each.task, logs.tail(each.id, has_ended)) for each in first}
     return [
-        replace(each, error=_cause(each, words.get(each.id, [])))
+        replace(each, error=_cause(each, words.get(each.id, LastWords())))
         if each.state == "failed" and each.id
         else each
         for each in found
     ]
 
 
-def _cause(failed: TaskExecution, words: list[str]) -> str:
+def _cause(failed: TaskExecution, last: LastWords) -> str:
     """It leads with whichever says most: the runtime's report, Kubernetes, or the last line."""
-    said, pod = failed.error or "it failed", re.split("[@~]", failed.id)[0]
-    if words and words[0].startswith((f"{failed.task} failed", f"{failed.task} was stopped")):
+    said, pod, words = failed.error or UNEXPLAINED, re.split("[@~]", failed.id)[0], last.lines
+    if last.verdict:
         lines = words
-    elif words and _SAYS_NOTHING.fullmatch(said):
+    elif words and (said == UNEXPLAINED or _SAYS_NOTHING.fullmatch(said)):
         lines = [words[-1], *words] if words[1:] else words
     else:
         return "\n  ".join([said, *words, f"That was in the pod {pod}."])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json
 from trainpool.results import FINAL_STATES, Artifact, State, TaskExecution
-from trainpool.targets.kubeflow.client.nodes import lost_id, time_in
+from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, lost_id, time_in
 from trainpool.targets.kubeflow.client.records import Record
 from trainpool.targets.retrying import task_at
 
@@ -41,7 +41,7 @@ def executions_of(record: Record) -> Iterator[TaskExecution]:
             parameters=_values(row.get("inputs", {})),
             outputs=_outputs(row, task.component if task else None) if state == "succeeded" else {},
             cached=row.get("state") == "CACHED",
-            error=(said or "it failed") if state == "failed" else None,
+            error=(said or UNEXPLAINED) if state == "failed" else None,
             path="/".join(names),
         )
         yield from _attempts(last, row.get("pods", []))
@@ -69,7 +69,7 @@ def _attempts(last: TaskExecution, pods: list[Json]) -> Iterator[TaskExecution]:
     names = [pod["name"] for pod in pods if pod.get("type") == "EXECUTOR"]
     for number, name in enumerate(names[:-1]):
         own = lost_id(name, number) if name in names[number + 1 :] else name
-        yield replace(last, id=own, state="failed", finished=None, outputs={}, error="it failed")
+        yield replace(last, id=own, state="failed", finished=None, outputs={}, error=UNEXPLAINED)
     if names:
         yield replace(last, id=names[-1])
     elif last.state == "failed" and pods:

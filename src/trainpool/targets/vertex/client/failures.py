@@ -7,9 +7,11 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from trainpool.errors import TrainpoolError
-from trainpool.targets.client import last_words
+from trainpool.runtime.specs.verdict import ABSENT, PRIMARY_LOST, STOPPED, UNREADY
+from trainpool.targets.events import last_words
 from trainpool.targets.vertex.client.cloud_logging import (
     PLATFORM,
     PRIMARY,
@@ -26,8 +28,17 @@ _MOST_TASKS, _MOST_PAGES, _MOST_ENTRIES = 3, 10, 3000
 _END_LINES, _PLATFORM_LINES = 200, 3
 _PATIENCE_S, _ASK_AGAIN_S = 10.0, 60.0
 _BLAMED = re.compile(r"[Tt]he replica (workerpool\d+-\d+)")
-# What a replica says when the cause lies with another.
-_ECHO = re.compile(r"\S+ was stopped|.*(the primary was lost|\(join_timeout\))")
+# With these, the fault lies with another replica.
+_ECHOES = (STOPPED, PRIMARY_LOST, ABSENT, UNREADY)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    text: str = ""
+    # That of the runtime's verdict, and None without a verdict.
+    cause: str | None = None
+    # The log was read, and no replica has written to it.
+    never_ran: bool = False
 
 
 class Failures:
@@ -36,11 +47,11 @@ class Failures:
     def __init__(self, logs: CloudLogging, project: str) -> None:
         self._logs, self._project = logs, project
         # By the task's id.
-        self._causes: dict[str, str] = {}
+        self._causes: dict[str, Explanation] = {}
         # Why no log can be read, and until when. The tasks' logs are all as easy to read.
         self._problem, self._problem_until = "", -math.inf
 
-    def explain(self, failed: Sequence[Node], has_ended: bool) -> dict[str, str]:
+    def explain(self, failed: Sequence[Node], has_ended: bool) -> dict[str, Explanation]:
         with_logs = [node for node in failed if node.attempts or node.launched]
         words = {}
         for node in sorted(with_logs, key=lambda node: node.ended or math.inf)[:_MOST_TASKS]:
@@ -53,7 +64,7 @@ class Failures:
             if node.id in self._causes:
                 words[node.id] = self._causes[node.id]
             elif time.monotonic() < self._problem_until:
-                return {**words, node.id: self._problem}
+                return {**words, node.id: Explanation(self._problem)}
         return words
 
     def _look_up(self, node: Node, has_ended: bool) -> None:
@@ -61,14 +72,14 @@ class Failures:
         ended, began = node.ended or 0.0, time.time()
         if not has_ended and self._logs.settled_at(ended) > began:
             return
-        lines = self._cause(node)
+        found = self._cause(node)
         # Only a reply tells Google's time.
         if (settled := self._logs.settled_at(ended)) > began:
             time.sleep(max(0.0, settled - time.time()))
-            lines = self._cause(node)
-        self._causes[node.id] = "\n".join(lines)
+            found = self._cause(node)
+        self._causes[node.id] = found
 
-    def _cause(self, node: Node) -> list[str]:
+    def _cause(self, node: Node) -> Explanation:
         name = node.task.name if node.task else node.name
         said = node.detail.get("error", {}).get("message", "")
         entries = self._end_of(node, (node.attempts or node.launched)[-1])
@@ -76,7 +87,7 @@ class Failures:
             named = JOB_NAME.findall(" ".join(line for each in entries for line in each.lines))
             for job in (named or node.launched)[-1:]:
                 # Vertex's error is about the launcher's replica, not one of this job's.
-                if found := cause_in(name, self._end_of(node, job), ""):
+                if (found := cause_in(name, self._end_of(node, job), "")).text:
                     return found
         return cause_in(name, entries, said)
 
@@ -92,38 +103,29 @@ class Failures:
         return entries[::-1]
 
 
-def cause_in(task: str, entries: Sequence[Entry], said: str) -> list[str]:
+def cause_in(task: str, entries: Sequence[Entry], said: str) -> Explanation:
     """The last words of the replica that failed first, and then the platform's own."""
     logs: dict[str, list[str]] = {}
     for entry in entries:
         logs.setdefault(entry.replica, []).extend(entry.lines)
     platform = logs.pop(PLATFORM, [])
-    ends = {replica: _last_words(task, lines) for replica, lines in logs.items()}
-    blamed = [each for each in _BLAMED.findall(" ".join([*platform, said]))[::-1] if ends.get(each)]
+    found = {replica: last_words(task, lines[-_END_LINES:]) for replica, lines in logs.items()}
+    ends = {replica: words for replica, words in found.items() if words.lines}
+    blamed = [each for each in _BLAMED.findall(" ".join([*platform, said]))[::-1] if each in ends]
     # The primary's report is the group's verdict. Without one, the first to fall silent knows most.
     last_written = {entry.replica: entry.written for entry in entries}
-    replicas = sorted(filter(ends.get, ends), key=lambda r: (r != PRIMARY, last_written[r]))
-    reported = [replica for replica in replicas if _is_report(task, ends[replica][0])]
-    causes = [replica for replica in reported if not _ECHO.match(ends[replica][0])]
-    silent = [replica for replica in [*blamed, *replicas] if replica not in reported]
-    if causes:
-        return ends[causes[0]]
-    lines: list[str] = []
-    if silent and (silent[0] in blamed or not reported):
-        lines = [f"The log of {silent[0]} ends with:", *(f"  {at}" for at in ends[silent[0]])]
-    elif reported:
-        lines = ends[reported[0]]
+    replicas = sorted(ends, key=lambda r: (r != PRIMARY, last_written[r]))
+    reports = [(ends[r].lines, verdict.cause) for r in replicas if (verdict := ends[r].verdict)]
+    for lines, own in reports:
+        if own not in _ECHOES:
+            return Explanation("\n".join(lines), own)
+    silent = [replica for replica in [*blamed, *replicas] if not ends[replica].verdict]
+    lines, cause = reports[0] if reports else ([], None)
+    if silent and (silent[0] in blamed or not reports):
+        lines = [f"The log of {silent[0]} ends with:", *(f"  {at}" for at in ends[silent[0]].lines)]
+        cause = None
     errors = [line for e in entries if e.replica == PLATFORM and e.is_error for line in e.lines]
-    news = [line for line in dict.fromkeys(errors or platform * (not lines)) if line not in said]
-    return [*lines, *(f"Vertex logged: {line[:500]}" for line in news[-_PLATFORM_LINES:])]
-
-
-def _last_words(task: str, log: list[str]) -> list[str]:
-    end = log[-_END_LINES:]
-    # A replica's two streams are collected apart, so the ranks' lines may fall inside its report.
-    report = last_words(task, [line for line in end if not line.startswith(("[rank ", "[trainp"))])
-    return report if report and _is_report(task, report[0]) else last_words(task, end)
-
-
-def _is_report(task: str, line: str) -> bool:
-    return line.startswith((f"{task} failed", f"{task} was stopped"))
+    told = errors if errors or lines else platform
+    news = [line for line in dict.fromkeys(told) if line not in said]
+    logged = (f"Vertex logged: {line[:500]}" for line in news[-_PLATFORM_LINES:])
+    return Explanation("\n".join([*lines, *logged]), cause, never_ran=not lines)

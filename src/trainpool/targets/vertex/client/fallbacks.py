@@ -13,7 +13,8 @@ from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.planning.rewritten import stored_plan
 from trainpool.results import FINAL_STATES, hardware
 from trainpool.runtime.specs.task import Policy
-from trainpool.targets.vertex.client.failures import Failures
+from trainpool.runtime.specs.verdict import ABSENT
+from trainpool.targets.vertex.client.failures import Explanation, Failures
 from trainpool.targets.vertex.client.task_tree import (
     Node,
     pipeline_of,
@@ -31,10 +32,6 @@ _SHORTAGE = re.compile(
 )
 # Vertex may go on to quote the user's own errors.
 _REPLICA_FAILED = re.compile(r"exited with a non-zero status|ran out of memory")
-_SOME_NEVER_CAME = re.compile(
-    r"\S+ failed[^:]*: (after \S+ s \(join_timeout\) it was still waiting for "
-    r"(?:.*?\(not connected\)|the primary))"
-)
 _LOOK_EVERY_S = 30.0
 
 
@@ -125,22 +122,21 @@ class Fallbacks:
         return found
 
     def _lack_of_capacity(self, node: Node, own: mark.Mark) -> str | None:
-        def last_words() -> str:
-            return self._failures.explain([node], True).get(node.id, "")
+        def explanation() -> Explanation:
+            return self._failures.explain([node], True).get(node.id, Explanation(never_ran=True))
 
         said = node.detail.get("error", {}).get("message", "")
         if node.launches:
             # The task's own error says only that Google's launcher has exited.
             job = self._jobs.of(node)
-            said = job.get("error", {}).get("message", "") if job else last_words()
+            said = job.get("error", {}).get("message", "") if job else explanation().text
         if not _REPLICA_FAILED.search(said) and (found := _SHORTAGE.search(said)):
             return found[0]
-        if found := _SOME_NEVER_CAME.match(words := last_words()):
-            return found[1]
+        if (logged := explanation()).cause == ABSENT:
+            return logged.text.partition("\n")[0]
         wait_s, began = _flex_start_wait_s(own), seconds_of(node.detail, "createTime")
-        never_ran = all(line.startswith("Vertex logged: ") for line in words.splitlines())
         has_waited = wait_s and began and node.ended and node.ended - began >= wait_s
-        if has_waited and never_ran and not _REPLICA_FAILED.search(said):
+        if has_waited and logged.never_ran and not _REPLICA_FAILED.search(said):
             return f"its flex start had no machines after {wait_s:g} s (max_wait_duration)"
         return None
 

@@ -20,13 +20,15 @@ from trainpool.results import (
     TaskExecution,
     worst,
 )
+from trainpool.runtime.specs.verdict import STOPPED
 from trainpool.targets.client import described, sum_up
 from trainpool.targets.vertex.client import refusals
+from trainpool.targets.vertex.client.failures import Explanation
 from trainpool.targets.vertex.client.task_tree import Node, pipeline_of, state_of, time_of, tree_of
 from trainpool.targets.vertex.compiling.checks import RESOURCES_OUTPUT
 
 # Gives the failed tasks' last words by their ids. The flag says whether the run has ended.
-Explain = Callable[[Sequence[Node], bool], Mapping[str, str]]
+Explain = Callable[[Sequence[Node], bool], Mapping[str, Explanation]]
 
 
 def status_of(job: Json, run_id: str, url: str, project: str, explain: Explain) -> RunStatus:
@@ -34,7 +36,7 @@ def status_of(job: Json, run_id: str, url: str, project: str, explain: Explain) 
     root = tree_of(job, pipeline)
     nodes = [node for node in root.below() if _is_shown(node)]
     words = explain([node for node in nodes if node.state == "failed"], state in FINAL_STATES)
-    executions = [_execution(node, words.get(node.id, "")) for node in nodes]
+    executions = [_execution(node, words.get(node.id, Explanation())) for node in nodes]
     run = RunStatus(
         run_id,
         url,
@@ -92,10 +94,10 @@ def _other_states(root: Node) -> dict[str, State]:
     return {name: worst(each) for name, each in states.items()}
 
 
-def _execution(node: Node, last_words: str) -> TaskExecution:
-    name, causes = node.task.name if node.task else node.name, [_cause(node), last_words]
+def _execution(node: Node, logged: Explanation) -> TaskExecution:
+    name, causes = node.task.name if node.task else node.name, [_cause(node), logged.text]
     # Vertex says only that a replica exited, and the runtime's report says why.
-    if last_words.startswith(f"{name} failed"):
+    if logged.cause not in (None, STOPPED):
         causes.reverse()
     execution = TaskExecution(
         task=name,
