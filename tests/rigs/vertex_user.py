@@ -24,14 +24,12 @@ from trainpool import cli
 _WAITERS = [
     "google.api_core.retry.retry_unary",
     "google.api_core.retry.retry_base",
-    "trainpool.api.check",
     "trainpool.runs.handle",
     "trainpool.targets.vertex.client.cloud_logging",
     "trainpool.targets.vertex.client.failures",
     "trainpool.targets.vertex.client.fallbacks",
     "trainpool.targets.vertex.client.logs",
-    "trainpool.targets.vertex.client.schedules",
-    "trainpool.targets.vertex.client.training_jobs",
+    "trainpool.targets.waiting",
 ]
 BLOCK = {"enabled_for_node_names": ["train"], "replicas": 2, "nproc_per_node": 2}
 EXITED = "The replica workerpool0-0 exited with a non-zero status of 1."

@@ -68,12 +68,12 @@ def test_it_shows_the_run_and_its_tasks_in_time():
         outputs={"best": [1, 2]},
         tasks={"train": TaskStatus("succeeded"), "publish": TaskStatus("skipped")},
     )
-    assert found.h1.span.text == "failed" and "took 3 min 20 s" in found.header.text
+    assert found.h1.span.text == "failed" and "took 3m20s" in found.header.text
     assert found.select_one("#failure").text == "judge failed on rank 1: ValueError"
     assert table(found, "#timeline tbody") == [
-        ["train", "succeeded", "1 min 40 s", ""],
+        ["train", "succeeded", "1m40s", ""],
         ["old", "cached", "", "from an earlier run"],
-        ["judge", "failed", "50 s", ""],
+        ["judge", "failed", "50s", ""],
         ["publish", "skipped", "", "not started"],
     ]
     styles = [bar["style"] for bar in found.select(".bar")]

@@ -143,8 +143,8 @@ def test_iterations_are_added_up_and_the_report_has_each():
     ]
     found = page(*logs)
     assert table(found, "#time tbody") == [
-        ["train[0]", "5 s", "48 s", "40 s", "7 s", "0.05", ""],
-        ["train[1] rank 0 held the others up", "0 s", "2 s", "1 min 38 s", "0 s", "0.06", ""],
+        ["train[0]", "5s", "48s", "40s", "7s", "0.05", ""],
+        ["train[1] rank 0 held the others up", "0s", "2s", "1m38s", "0s", "0.06", ""],
     ]
     widths = [part["style"] for part in found.select(".shares i")[:4]]
     assert widths == [f"width:{percent}.00%" for percent in (5, 48, 40, 7)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from trainpool.results import FINAL_STATES, Check, CheckResult, LogLine, RunStat
 from trainpool.runs.handle import Run, StillGoing
 from trainpool.targets import get_target
 from trainpool.targets.events import is_event
+from trainpool.targets.waiting import comes_about
 
 _LOG = logging.getLogger("trainpool")
 # A step that waits for an image or a queue has no limit of its own.
@@ -113,13 +113,10 @@ def _tell(_status: RunStatus, lines: Iterator[tuple[TaskExecution, str]]) -> Non
 def _stop(run: Run) -> list[Check]:
     """Nothing, once the run has ended."""
     _LOG.info("cancelling the run %s", run.id)
-    deadline = time.monotonic() + _STOP_S
     with contextlib.suppress(TrainpoolError):
         run.cancel()
-        while time.monotonic() < deadline:
-            if run.status().state in FINAL_STATES:
-                return []
-            time.sleep(2)
+        if comes_about(lambda: run.status().state in FINAL_STATES, _STOP_S, 2.0):
+            return []
     return [Check("cancel", False, f"the run may still be going. Run: trainpool cancel {run.id}")]
 
 

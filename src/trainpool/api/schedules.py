@@ -21,7 +21,8 @@ from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule, ScheduleList, timestamp
 from trainpool.targets import get_target
-from trainpool.targets.client import Client, ScheduleRequest, Schedules
+from trainpool.targets.client import Client
+from trainpool.targets.scheduling import ScheduleRequest, Schedules
 
 _LOG = logging.getLogger("trainpool")
 
@@ -37,14 +38,15 @@ class NoScheduler(InputError):
         self._target, self._cron, self._timezone, self._config = target, cron, timezone, config
 
     def with_line(
-        self, arguments: Sequence[str], allow_overlap: bool, catch_up: bool
+        self, arguments: Sequence[str], allow_overlap: bool, catch_up: bool, cache: bool
     ) -> InputError:
         """The same refusal, with the crontab line that gives `trainpool run` these arguments."""
+        arguments = [*arguments, "--cache"] if cache else arguments
         try:
             line = crontab.line(self._cron, self._timezone, arguments, allow_overlap)
         except InputError as error:
             return InputError(f"{self} {error}")
-        notes = ["Cron does not make up missed runs."] * catch_up
+        notes = ["Cron does not make up missed runs."] if catch_up else []
         if names := _variables(self._config, arguments):
             notes.append(f"Cron lacks this shell's variables: set {listing(names)} above the line.")
         if self._target == "ssh":
@@ -75,7 +77,7 @@ def create_schedule(
         arguments = _run_arguments(pipeline, config, parameters or {})
         if arguments is None:
             raise refusal
-        raise refusal.with_line([*arguments, *["--cache"] * cache], allow_overlap, catch_up)
+        raise refusal.with_line(arguments, allow_overlap, catch_up, cache)
 
     def request(ready: Pipeline, values: Mapping[str, Any]) -> ScheduleRequest:
         settings = (line, zone, allow_overlap, catch_up, cache)
@@ -98,16 +100,12 @@ def list_schedules(config: Source | None = None) -> ScheduleList:
 
 def pause_schedule(id: str, config: Source | None = None) -> Schedule:
     """Start no more runs. Those that have started go on."""
-    schedules = _schedules(config, id)
-    schedules.pause(id)
-    return _with_next_times(schedules.get(id))
+    return _with_next_times(_schedules(config, id).set_paused(id, True))
 
 
 def resume_schedule(id: str, config: Source | None = None) -> Schedule:
     """Start runs again."""
-    schedules = _schedules(config, id)
-    schedules.resume(id)
-    return _with_next_times(schedules.get(id))
+    return _with_next_times(_schedules(config, id).set_paused(id, False))
 
 
 def delete_schedule(id: str, config: Source | None = None) -> Schedule:

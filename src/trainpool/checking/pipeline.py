@@ -22,6 +22,7 @@ from trainpool.planning import selection
 from trainpool.planning.decide import as_json, for_target
 from trainpool.runtime.system.transfer import is_under
 from trainpool.targets.base import Target
+from trainpool.targets.values import defaults_of
 
 _BLOCK = "distributed_training"
 # So that a closed port costs minutes. A cloud may first have to start machines and pull an image.
@@ -183,9 +184,7 @@ def _spare_missing_secrets(probe: Probe, task: Task, target: Target) -> None:
 
 
 def known_parameters(config: Config, pipeline: Pipeline | None, given: Json) -> Json:
-    root = pipeline.spec["root"] if pipeline else {}
-    defined = root.get("inputDefinitions", {}).get("parameters", {})
-    values = {name: d["defaultValue"] for name, d in defined.items() if "defaultValue" in d}
+    values = defaults_of(pipeline.spec["root"]) if pipeline else {}
     for (_, name), setting in merged(config, "parameters").items():
         with contextlib.suppress(InputError):
             values[name] = needed(setting)

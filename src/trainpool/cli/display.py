@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from trainpool.results import (
     RunList,
     RunResult,
     RunStatus,
+    Schedule,
+    ScheduleList,
     TaskPlan,
     TaskResult,
     TaskStatus,
@@ -44,19 +46,9 @@ class Text(NamedTuple):
     style: str = ""
 
 
-def show(
-    value: Plan | CheckResult | RunList | RunResult | RunStatus | UploadResult, verbose: bool
-) -> None:
-    if isinstance(value, Plan):
-        lines = _plan(value, verbose)
-    elif isinstance(value, CheckResult):
-        lines = _checks(value)
-    elif isinstance(value, RunList):
-        lines = _runs(value)
-    elif isinstance(value, UploadResult):
-        lines = _uploads(value)
-    else:
-        lines = _result(value) if isinstance(value, RunResult) else _status(value)
+def show(value: object, verbose: bool) -> None:
+    """`value` is the result of any command."""
+    lines = _plan(value, verbose) if isinstance(value, Plan) else _LINES_OF[type(value)](value)
     for text, style in lines:
         words = plain(text)
         if style and not os.environ.get("NO_COLOR"):
@@ -126,7 +118,7 @@ def _archive_row(archive: ArchivePlan, target: str) -> tuple[str, ...]:
     route: str = "in the command" if archive.route == "inline" else archive.route
     room = "" if archive.room_bytes is None else size_text(archive.room_bytes)
     if target in ("local", "ssh"):
-        route, room = "copied", room * (archive.route == "stored")
+        route, room = "copied", room if archive.route == "stored" else ""
     size, tasks = size_text(archive.size_bytes), listing(archive.tasks, 3)
     return archive.role, f"{archive.file_count:,}", size, route, room, tasks
 
@@ -164,8 +156,9 @@ def _origins(task: TaskPlan) -> Iterator[tuple[str, str, str]]:
     pools = {f"{p.role}_pool.{key}": value for p in task.pools for key, value in vars(p).items()}
     known = {"replicas": 1, "nproc_per_node": "auto", **pools, **task.settings}
     origins = {"replicas": "default", "nproc_per_node": "default", **task.origins}
-    hidden = ["fallbacks"] + ["replicas"] * bool(task.workers_parameter)
+    hidden = ["fallbacks"]
     if task.workers_parameter:
+        hidden.append("replicas")
         known[_WORKER_COUNT] = f"--param {task.workers_parameter}"
     for key, origin in origins.items():
         if key in known and key not in hidden:
@@ -193,10 +186,8 @@ def results(run: RunResult | RunStatus) -> Iterator[Text]:
         for name, value in () if task.iterations else task.outputs.items():
             is_repeat = name in run.outputs and run.outputs[name] == value
             if isinstance(value, Artifact) or (is_status and not is_repeat):
-                text = _output(value)
-                rows.append(
-                    (f"{task_name}.{name}", text if isinstance(value, Artifact) else text[:200])
-                )
+                text = _output(value) if isinstance(value, Artifact) else _output(value)[:200]
+                rows.append((f"{task_name}.{name}", text))
     yield from _columns((row for row in rows if row[1]), "  ")
 
 
@@ -236,16 +227,15 @@ def _status(status: RunStatus) -> Iterator[Text]:
     yield Text(f"Run {status.id}: {status.state}", f"bold {_COLOURS.get(status.state, '')}".strip())
     facts = [status.pipeline, status.started and f"started {_moment(status.started)}"]
     facts += [_took(status.started, status.finished, status.state), _pairs(status.parameters)]
-    yield from [Text(", ".join(filter(None, facts)))] * any(facts)
+    if any(facts):
+        yield Text(", ".join(filter(None, facts)))
     latest = {each.label: each for each in status.executions}
     latest |= {each.task: each for each in status.executions if each.task not in latest}
     attempts = Counter(each.label for each in status.executions)
     rows = []
     for name, task in status.tasks.items():
-        states = [(each.label, each.state) for each in task.iterations or []] or [
-            (name, task.state)
-        ]
-        for label, state in states:
+        states = [(each.label, each.state) for each in task.iterations or []]
+        for label, state in states or [(name, task.state)]:
             own = latest.get(label)
             is_cached = own.cached if own else task.cached
             took = _took(own.started, own.finished, state) if own and not is_cached else ""
@@ -267,6 +257,32 @@ def _runs(listed: RunList) -> Iterator[Text]:
         times = _moment(run.started), _took(run.started, run.finished, run.state)
         rows.append((run.id, _value(run.pipeline), run.state, *times, _pairs(run.parameters, 80)))
     yield from _table(("Run", "Pipeline", "State", "Started", "Took", "Parameters"), rows)[1:]
+
+
+def _schedule(found: Schedule) -> Iterator[Text]:
+    yield Text(f"Schedule {found.id}: {found.state}")
+    rows = [("pipeline", found.pipeline), ("cron", found.cron), ("time zone", found.timezone)]
+    rows += [("" if n else "next", time) for n, time in enumerate(_next_times(found))]
+    yield from _columns(((name, _value(text)) for name, text in rows), "  ")
+
+
+def _schedules(found: ScheduleList) -> list[Text]:
+    rows = [
+        (s.id, s.pipeline, s.state, s.cron, s.timezone, "".join(_next_times(s)[:1]))
+        for s in found.schedules
+    ]
+    header = ("Id", "Pipeline", "State", "Cron", "Time zone", "Next")
+    # Other people name schedules too, and a control character must not reach the terminal.
+    table = _table(header, ([*map(_value, row)] for row in rows))
+    return table[1:] if rows else [Text("There are no schedules.")]
+
+
+def _next_times(found: Schedule) -> list[str]:
+    """By the clock of the schedule's own zone."""
+    from trainpool.config import cron
+
+    times = (datetime.fromisoformat(time) for time in found.next_times)
+    return [f"{time.astimezone(cron.zone(found.timezone)):%a %Y-%m-%d %H:%M %Z}" for time in times]
 
 
 def _moment(time: str | None) -> str:
@@ -297,3 +313,14 @@ def _value(value: Any, digits: int = 6) -> str:
 
 def _path(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
+
+
+_LINES_OF: dict[type, Callable[[Any], Iterable[Text]]] = {
+    CheckResult: _checks,
+    RunList: _runs,
+    RunResult: _result,
+    RunStatus: _status,
+    Schedule: _schedule,
+    ScheduleList: _schedules,
+    UploadResult: _uploads,
+}

@@ -14,10 +14,12 @@ def time_lines(tasks: Mapping[str, TaskResult | TaskStatus]) -> Iterator[str]:
             f"waiting {duration_text(time.waiting_s)}",
             f"set-up {duration_text(time.setup_s)}",
             f"running {duration_text(time.running_s)}",
-            *[f"lost to restarts {duration_text(time.lost_s)}"] * bool(time.lost_s),
-            *[f"{hours_text(task.gpu_hours)} GPU-hours"] * bool(task.gpu_hours),
         ]
-        summed = ", over its iterations" * (len(task.iterations or []) > 1)
+        if time.lost_s:
+            parts.append(f"lost to restarts {duration_text(time.lost_s)}")
+        if task.gpu_hours:
+            parts.append(f"{hours_text(task.gpu_hours)} GPU-hours")
+        summed = ", over its iterations" if len(task.iterations or []) > 1 else ""
         yield f"Time of {name}{summed}: {', '.join(parts)}"
         if task.slowest_rank is not None:
             yield f"  rank {task.slowest_rank} held the others up"
@@ -31,7 +33,7 @@ def time_lines(tasks: Mapping[str, TaskResult | TaskStatus]) -> Iterator[str]:
 def _gpus(gpus: Sequence[GpuUse]) -> str:
     parts = [", ".join(dict.fromkeys(gpu.name for gpu in gpus))]
     if uses := sorted({round(gpu.mean_use) for gpu in gpus if gpu.mean_use is not None}):
-        parts.append(f"{uses[0]}{f' to {uses[-1]}' * (len(uses) > 1)}% busy")
+        parts.append(f"{uses[0]} to {uses[-1]}% busy" if len(uses) > 1 else f"{uses[0]}% busy")
     fullest = max(gpus, key=lambda gpu: gpu.peak_memory_bytes or 0)
     if fullest.peak_memory_bytes and fullest.memory_bytes:
         used, whole = size_text(fullest.peak_memory_bytes), size_text(fullest.memory_bytes)

@@ -47,15 +47,20 @@ def request_of(
     return Request(_reference(pipeline), origins, shown, digest or "")
 
 
-def without(secrets: Collection[str], value: Any) -> Any:
-    """For text that holds one among other things, as `--param options={...}` may."""
-    if isinstance(value, dict):
-        return {key: without(secrets, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [without(secrets, item) for item in value]
-    for form in forms_of(secrets) if isinstance(value, str) else ():
-        value = value.replace(os.fsdecode(form), WITHHELD)
-    return value
+def without(secrets: Collection[str], value: Any, spared: Collection[str] = ()) -> Any:
+    """Also in text that holds one among other things. Text under a `spared` key stays."""
+    forms = list(map(os.fsdecode, forms_of(secrets)))
+
+    def clean(value: Any, key: Any = None) -> Any:
+        if isinstance(value, dict):
+            return {name: clean(item, name) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(clean, value))
+        for form in forms if isinstance(value, str) and key not in spared else ():
+            value = value.replace(form, WITHHELD)
+        return value
+
+    return clean(value)
 
 
 def read_request(path: Path) -> Request | None:

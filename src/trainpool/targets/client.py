@@ -4,7 +4,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
 from trainpool.ir import loops
@@ -14,7 +14,6 @@ from trainpool.results import (
     Iteration,
     RunStatus,
     RunSummary,
-    Schedule,
     State,
     TaskExecution,
     TaskStatus,
@@ -22,6 +21,7 @@ from trainpool.results import (
     worst,
 )
 from trainpool.runtime.specs.task import HIDDEN
+from trainpool.targets.scheduling import Schedules
 
 
 class LogReader(Protocol):
@@ -53,41 +53,6 @@ class Runs(Protocol):
     def log_reader(self, run_id: str) -> LogReader: ...
 
     def cancel(self, run_id: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class ScheduleRequest:
-    pipeline: Pipeline
-    parameters: Mapping[str, Any]
-    # The same for the same request, so that a repeated one makes no second schedule.
-    name: str
-    # Five fields of numbers, lists, ranges and steps. Sunday is 0.
-    cron: str
-    # An IANA name, or None where the user gave none.
-    timezone: str | None
-    allow_overlap: bool
-    catch_up: bool
-    cache: bool
-
-
-class Schedules(Protocol):
-    """Its results have no `next_times`."""
-
-    def check(self, request: ScheduleRequest) -> None:
-        """Refuse what the platform cannot honour, before anything is uploaded."""
-
-    def create(self, request: ScheduleRequest) -> Schedule:
-        """Make exactly one, or return the one that has this name already."""
-
-    def all(self) -> Iterator[Schedule]: ...
-
-    def get(self, schedule_id: str) -> Schedule: ...
-
-    def pause(self, schedule_id: str) -> None: ...
-
-    def resume(self, schedule_id: str) -> None: ...
-
-    def delete(self, schedule_id: str) -> None: ...
 
 
 class Client(Runs, Protocol):
@@ -126,13 +91,9 @@ def described(execution: TaskExecution, task: Task | None) -> TaskExecution:
     given = execution.parameters.items()
     own = {k: v for k, v in given if not k.startswith((HIDDEN, "pipelinechannel--"))}
     own = without_credentials(own)
-    label = loops.label(task or _unknown(execution.task), execution.index, own)
+    label = loops.label(task or Task(Pipeline({}), execution.task, {}, None), execution.index, own)
     path = execution.path or (task.path if task else "")
     return replace(execution, parameters=own, label=label, path=path)
-
-
-def _unknown(name: str) -> Task:
-    return Task(Pipeline({}), name, {}, None)
 
 
 def sum_up(

@@ -2,13 +2,39 @@
 
 import contextlib
 import copy
+import itertools
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trainpool.errors import InputError, listing
 from trainpool.ir import archives, first_run, mark, values
 from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.results import State
+
+UNFINISHED = ("failed", "cancelled")
+
+
+def check_state(run_id: str, state: State) -> None:
+    if state not in UNFINISHED:
+        raise InputError(
+            f"the state of run {run_id} is {state}, and only a failed or cancelled run can be "
+            "retried. To start another, use `trainpool submit`."
+        )
+
+
+def warn(*groups: Iterable[str]) -> None:
+    for warning in itertools.chain(*groups):
+        logging.getLogger("trainpool").warning("%s", warning)
+
+
+def changed_settings(target: str, earlier: Json, settings: Json) -> list[str]:
+    return [
+        f"{target}.{key} is {settings[key]} now. In the earlier run it was {was or 'not set'}."
+        for key, was in earlier.items()
+        if settings[key] and settings[key] != was
+    ]
 
 
 def task_at(pipeline: Pipeline, names: Sequence[str]) -> Task | None:

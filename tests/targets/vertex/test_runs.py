@@ -146,7 +146,7 @@ def test_waiting_and_the_report_say_where_the_time_went(cloud, user):
     ]
     assert "usage" not in user("logs", "last").stdout
     page = Path(user("report", "last").stdout.strip()).read_text()
-    assert '"number">2 min<' in page and "rank 3 held the others up" in page
+    assert '"number">2m00s<' in page and "rank 3 held the others up" in page
 
 
 def test_a_replica_that_died_without_a_report_is_quoted(cloud, user):

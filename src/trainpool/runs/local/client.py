@@ -4,7 +4,6 @@ import itertools
 import logging
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from trainpool.runs import json_files
 from trainpool.runs.local import record
 from trainpool.runs.local.folder import CANCEL, numbered
 from trainpool.targets.client import sum_up
+from trainpool.targets.waiting import comes_about
 
 _POLL_S = 0.2
 _CANCEL_S = 120.0
@@ -91,13 +91,12 @@ class LocalRuns:
 
     def cancel(self, run_id: str) -> None:
         """Through a file, since a signal would also hit the program around `trainpool.run`."""
-        folder, deadline = self._runs / run_id, time.monotonic() + _CANCEL_S
+        folder = self._runs / run_id
         try:
             (folder / CANCEL).touch()
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}. Cancel it as its own user.") from None
-        while record.read_result(folder).state not in FINAL_STATES and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+        comes_about(lambda: record.read_result(folder).state in FINAL_STATES, _CANCEL_S, _POLL_S)
 
 
 def _completed(name: str, task: TaskStatus, run: RunResult) -> TaskStatus:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
-from trainpool.packaging.credentials import WITHHELD
 from trainpool.results import RunResult
 from trainpool.runs import json_files
 from trainpool.runs.local import record
@@ -36,19 +35,11 @@ class Recorder:
         path = self.folder.path / record.EXECUTIONS
         with self._writing, self.folder.warning_once(), open(path, "a") as file:
             # After a line that was cut short, another would make the file unreadable.
-            file.write(f"{line}\n" * self.folder.is_writable)
+            if self.folder.is_writable:
+                file.write(f"{line}\n")
 
     def scrubbed(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {
-                k: item if k in _PLACES and isinstance(item, str) else self.scrubbed(item)
-                for k, item in value.items()
-            }
-        if isinstance(value, list):
-            return [self.scrubbed(item) for item in value]
-        for secret in self._secrets if isinstance(value, str) else ():
-            value = value.replace(secret, WITHHELD)
-        return value
+        return without(self._secrets, value, _PLACES)
 
     def masked(self, lines: bytes) -> bytes:
         """For a task that is not selected, and so has no runtime to hide them."""

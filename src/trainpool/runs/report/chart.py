@@ -109,10 +109,10 @@ def chart(metric: str, curves: Sequence[tuple[Series, Curve]]) -> Chart:
     is_log = (
         bool(values) and min(values) > 0 and max(values) > _LOG_RATIO * statistics.median(values)
     )
-    origin = [0.0] * (min(steps) < max(steps) / 10)
+    origin = [0.0] if min(steps) < max(steps) / 10 else []
     x, y = _Axis([*origin, *steps], (LEFT, RIGHT)), _Axis(values, (BOTTOM, TOP), is_log)
     lines = [_line(series, own, x, y) for (series, _), own in zip(curves, kept, strict=True)]
-    x_ticks = x.ticks(least_gap=all(step == int(step) for step in steps))
+    x_ticks = x.ticks(least_gap=1 if all(step == int(step) for step in steps) else 0)
     not_finite = sum(curve.not_finite for _, curve in curves)
     y_ticks = y.ticks() if values else []
     return Chart(metric, lines, x_ticks, y_ticks, is_log, lowest, highest, not_finite)

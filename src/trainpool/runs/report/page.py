@@ -115,8 +115,9 @@ def _rows(executions: Sequence[TaskExecution], found: Mapping[str, Findings]) ->
         if len(paths[each.task]) > 1:
             label = each.path.removesuffix(each.task) + label
         if len(same) > 1:
+            count = same.index(place) + 1
             is_retried = executions[same[0]].state in ("failed", "cancelled")
-            label += f" ({'try ' * is_retried}{same.index(place) + 1})"
+            label += f" (try {count})" if is_retried else f" ({count})"
         replaced = place != same[-1] and each.state in ("failed", "cancelled")
         series = Series(place, label, shades[_home(each)][tuple(each.index)], replaced)
         rows.append(_Row(each, series, found.get(each.id) or Findings()))
@@ -180,8 +181,6 @@ def _entries(outputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """An artifact gives its URI, and then each item of its metadata."""
     entries: list[tuple[str, Any]] = []
     for name, value in outputs.items():
-        if isinstance(value, dict) and value.keys() == {"uri", "metadata"}:
-            value = Artifact(**value) if isinstance(value["metadata"], dict) else value
         if isinstance(value, Artifact):
             entries += [(name, value.uri), *((f"{name}.{k}", v) for k, v in value.metadata.items())]
         elif isinstance(value, list) and value and all(isinstance(v, Artifact) for v in value):

@@ -5,28 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from trainpool.results import RunStatus, TaskExecution
+from trainpool.runs.progress import duration_text
 
-_GAPS_S = (
-    0.1,
-    0.2,
-    0.5,
-    1,
-    2,
-    5,
-    10,
-    15,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-    3600,
-    7200,
-    21600,
-    43200,
-)
+_GAPS_S = [0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30]
+_GAPS_S += [60 * minutes for minutes in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)]
 _MOST_TICKS = 6
 
 
@@ -96,10 +78,5 @@ def moment(text: str | None) -> datetime | None:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 10:
-        return f"{round(seconds, 1):g} s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    parts = [(hours // 24, "d"), (hours % 24, "h"), (minutes, "min"), (rest, "s")]
-    first = next(place for place, (count, _) in enumerate(parts) if count)
-    return " ".join(f"{count} {unit}" for count, unit in parts[first : first + 2] if count)
+    """With tenths while it is short, as the ticks of a short run need."""
+    return f"{round(seconds, 1):g}s" if seconds < 10 else duration_text(seconds)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import json
 import queue
 import socket
 import time
 import traceback
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -85,7 +85,7 @@ class Coordinator:
         self._last: Verdict | None = None
         self._fatal: Verdict | None = None
         self._verdict: Verdict | None = None
-        self._said: set[str] = set()
+        self._say_once = functools.cache(say)
         self._usage, self._slow_rank, self._gpu_use = Usage(), SlowRank(), GpuUse()
         self._begin_joining()
         self._server = contextlib.ExitStack()
@@ -142,8 +142,7 @@ class Coordinator:
         elif message["kind"] == "lost":
             self._on_lost(index, message["reason"])
         elif self._verdict is None:
-            handler: Callable[[int, Message], None] = getattr(self, f"_on_{message['kind']}")
-            handler(index, message)
+            getattr(self, f"_on_{message['kind']}")(index, message)
 
     def _on_newcomer(self, channel: Channel, message: Message) -> None:
         spec, index = self._spec, message.get("index")
@@ -278,11 +277,12 @@ class Coordinator:
         return " and ".join(f"{name_ranks(who, 'replica')} ({how})" for who, how in states if who)
 
     def _start(self, ready: list[Message]) -> None:
+        spec = self._spec
         versions = {str(offer["torch"]).partition("+")[0]: n for n, offer in enumerate(ready)}
         if len(versions) > 1:
             listed = ", ".join(f"replica {n} has {version}" for version, n in versions.items())
             report = f"the replicas run different versions of torch: {listed}"
-            self._end(Verdict(1, f"{self._spec.task} failed: {report}. Install the same on all."))
+            self._end(Verdict(1, f"{spec.task} failed: {report}. Install the same on all."))
             return
         # A restarted primary knows nothing of earlier attempts; the others remember.
         self._restarts = max(offer["attempt"] for offer in ready)
@@ -295,9 +295,8 @@ class Coordinator:
         host = next((h for h in reached_at if not network.is_loopback(h)), reached_at[0])
         hosts = [host] + [offer["host"] for offer in ready[1:]]
         checkpoints = ready[0]["checkpoints"]
-        self._usage.on_start(
-            checkpoints["folder"] if checkpoints and self._spec.logs_usage else None
-        )
+        # Only the usage that is logged is worth a walk through the checkpoints.
+        self._usage.on_start(checkpoints["folder"] if checkpoints and spec.logs_usage else None)
         self._slow_rank.on_start(nprocs)
         self._log_usage()
         self._broadcast(
@@ -422,8 +421,3 @@ class Coordinator:
     def _broadcast(self, kind: str, **fields: Any) -> None:
         for replica in self._replicas.values():
             replica.channel.send(kind, **fields)
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            say(text)

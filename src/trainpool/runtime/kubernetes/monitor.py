@@ -5,6 +5,7 @@ The cluster is polled, so there is no watch to lose.
 
 from __future__ import annotations
 
+import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -46,7 +47,7 @@ class Monitor:
         self._blocked_at: dict[float, float] = {}
         # How long pods have run, and by when those that were preempted must have been killed.
         self._ran_s = self._cleared_at = 0.0
-        self._said: set[str] = set()
+        self._say_once = functools.cache(say)
 
     @property
     def _pods(self) -> list[Pod]:
@@ -82,11 +83,6 @@ class Monitor:
 
     def _ending(self, pod: Pod) -> str:
         return f"Kubernetes says of replica {pod.index}, in the pod {pod.name}: {pod.cause}"
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            say(text)
 
     def _has_failed(self) -> bool:
         return bool(self._relay.reports.verdict or self._relay.reports.problem)
@@ -127,7 +123,7 @@ class Monitor:
         for pod in preempted:
             pod.preempted = True
         self._relay.start_over(int(self._ran_s))
-        self._countdown, self._said = Countdown(), set()
+        self._countdown, self._say_once = Countdown(), functools.cache(say)
         self._steady_at = time.monotonic()
         self._cleared_at = self._steady_at + self._job.grace_s
         then = "resume from its checkpoint, if it has one"

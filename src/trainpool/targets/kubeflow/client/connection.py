@@ -4,9 +4,9 @@ import contextlib
 import functools
 import io
 import json
+import math
 import os
 import re
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentia
 from trainpool.config.schema import KubeflowRuns
 from trainpool.errors import InputError, TrainpoolError, UnknownAnswer
 from trainpool.ir.pipeline import Json
+from trainpool.targets.waiting import patiently
 
 try:
     from kfp.server_api import ApiException as ApiException
@@ -29,7 +30,7 @@ FAILURES = (ApiException, urllib3.exceptions.HTTPError)
 WITHHELD = (403, 404, 405, 501)
 # Each row holds a whole pipeline.
 _PAGE = 25
-_PATIENCE_S = 60.0
+_PATIENCE_S, _PAUSES_S = 60.0, (0.25, 8.0)
 _PROJECTED_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
 # `ml-pipeline.NAMESPACE` alone cannot be told from a public name such as ml-pipeline.com.
 _OWN_SERVICE = re.compile(
@@ -199,19 +200,14 @@ class Connection:
         self, call: Callable[[], T], may_pass: Callable[[Exception], bool] = is_transient
     ) -> T:
         """A host that has never answered is more likely wrong than down."""
-        deadline, pause_s = time.monotonic() + _PATIENCE_S, 0.25
-        while True:
-            try:
-                result = call()
-            except FAILURES as error:
-                self._answered |= bool(getattr(error, "status", 0))
-                if not (self._answered and may_pass(error)) or time.monotonic() > deadline:
-                    raise
-                time.sleep(pause_s)
-                pause_s = min(8.0, 2 * pause_s)
-            else:
-                self._answered = True
-                return result
+
+        def wait_s(error: Exception) -> float:
+            self._answered |= bool(getattr(error, "status", 0))
+            return 0.0 if self._answered and may_pass(error) else math.inf
+
+        result = patiently(call, FAILURES, wait_s, _PATIENCE_S, _PAUSES_S)
+        self._answered = True
+        return result
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Any]:

@@ -139,4 +139,5 @@ def _template(task: Task) -> str:
     metadata = task.kubernetes.get("podMetadata", {})
     counts = [len(metadata.get(key, {})) for key in ("annotations", "labels")]
     prefix = f"metadata-{counts[0]}-{counts[1]}-" if any(counts) else ""
-    return f"{prefix}{'retry-' * ('retryPolicy' in task.spec)}system-container-impl"
+    retry = "retry-" if "retryPolicy" in task.spec else ""
+    return f"{prefix}{retry}system-container-impl"

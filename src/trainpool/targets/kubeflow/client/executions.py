@@ -21,8 +21,9 @@ from trainpool.targets.kubeflow.client.nodes import (
     nodes_of,
     steps_of,
 )
-from trainpool.targets.kubeflow.client.records import Record, typed
+from trainpool.targets.kubeflow.client.records import Record
 from trainpool.targets.retrying import task_at
+from trainpool.targets.values import declared, typed
 
 _ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
 
@@ -71,10 +72,8 @@ def _completed(record: Record, found: Iterable[TaskExecution]) -> Iterator[TaskE
         elif each.error or not is_added(task):
             # Every attempt has the same inputs, which is how a later one is known to replace it.
             given = {**_written_inputs(task, each.index, record.parameters), **each.parameters}
-            defined = task.component.get("outputDefinitions", {}).get("parameters", {})
-            own = replace(
-                each, parameters=typed(given, task.inputs), outputs=typed(each.outputs, defined)
-            )
+            outputs = typed(each.outputs, declared(task.component, "output"))
+            own = replace(each, parameters=typed(given, task.inputs), outputs=outputs)
             # With no place, a later iteration must not pass for another attempt at this one.
             yield replace(described(own, task), path=each.path)
 
@@ -152,7 +151,7 @@ def _written_inputs(task: Task, index: list[int], parameters: Json) -> Json:
 
 def _artifacts(task: Task | None, executor_input: Json) -> Json:
     """Where the task was told to write them."""
-    defined = task.component.get("outputDefinitions", {}).get("artifacts", {}) if task else {}
+    defined = declared(task.component, "output", "artifacts") if task else {}
     given = executor_input.get("outputs", {}).get("artifacts", {})
     return {
         name: Artifact(listed["artifacts"][0].get("uri", ""), {})

@@ -95,7 +95,6 @@ class _Cursor:
         self._landmarks: deque[int] = deque(maxlen=_LANDMARKS)
 
     def new_lines(self, file: IO[bytes], is_whole: bool) -> Iterator[str]:
-        """A last line with no end waits for it, unless the log `is_whole`."""
         opening = _opening(file, is_whole)
         if opening is None:
             return
@@ -107,10 +106,7 @@ class _Cursor:
                 return
             self.offset, self._checksum, self._noise = offset, _checksum(file, offset) or 0, Noise()
         self._opening = opening or self._opening
-        file.seek(self.offset)
-        while data := file.readline(_BLOCK):
-            if not (data.endswith(b"\n") or is_whole or len(data) == _BLOCK):
-                return
+        for data in _lines(file, self.offset, is_whole):
             self.offset += len(data)
             self._checksum = zlib.crc32(data, self._checksum)
             if not self._noise.has(line := _text(data)):
@@ -151,10 +147,7 @@ class _Cursor:
 
 def _opening(file: IO[bytes], is_whole: bool) -> str | None:
     """KFP's launcher writes first. Empty where its line is gone, and None before there is one."""
-    file.seek(0)
-    while data := file.readline(_BLOCK):
-        if not (data.endswith(b"\n") or is_whole or len(data) == _BLOCK):
-            break
+    for data in _lines(file, 0, is_whole):
         if not data.startswith(b"time="):
             return _text(data) if LAUNCHERS.match(_text(data)) else ""
     return None
@@ -162,11 +155,20 @@ def _opening(file: IO[bytes], is_whole: bool) -> str | None:
 
 def _own_lines(file: IO[bytes]) -> Iterator[tuple[str, int]]:
     """Each with the offset of its end."""
-    offset, noise = file.seek(0), Noise()
-    while data := file.readline(_BLOCK):
+    offset, noise = 0, Noise()
+    for data in _lines(file, 0, True):
         offset += len(data)
         if not noise.has(line := _text(data)):
             yield line, offset
+
+
+def _lines(file: IO[bytes], offset: int, is_whole: bool) -> Iterator[bytes]:
+    """A last line with no end waits for it, unless the log `is_whole`."""
+    file.seek(offset)
+    while data := file.readline(_BLOCK):
+        if not (data.endswith(b"\n") or is_whole or len(data) == _BLOCK):
+            return
+        yield data
 
 
 def _text(data: bytes) -> str:

@@ -1,12 +1,13 @@
 """The runs and schedules of Kubeflow Pipelines, through kfp.Client."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from trainpool.config.schema import KubeflowRuns
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import RunStatus, RunSummary, State
-from trainpool.targets.client import LogReader, Schedules
+from trainpool.targets.client import LogReader
 from trainpool.targets.kubeflow.client import retry, submitting
 from trainpool.targets.kubeflow.client.connection import ApiException, Connection, checked_id
 from trainpool.targets.kubeflow.client.logs import KubeflowLogs
@@ -15,14 +16,15 @@ from trainpool.targets.kubeflow.client.records import Records
 from trainpool.targets.kubeflow.client.results import Results
 from trainpool.targets.kubeflow.client.schedules import KubeflowSchedules
 from trainpool.targets.kubeflow.client.status import status_of
+from trainpool.targets.scheduling import Schedules
 
 
 class KubeflowPipelines:
     def __init__(self, settings: KubeflowRuns, place: Callable[[str], str]) -> None:
         self._kfp = Connection(settings, place)
         self._records = Records(self._kfp)
-        self._logs: dict[str, PodLogs] = {}
-        self._results: dict[str, Results] = {}
+        self._logs_of = cache(lambda run_id: PodLogs(self._kfp, run_id))
+        self._results_of = cache(lambda _run_id: Results(self._records, self._logs_of))
 
     def check(self, pipeline: Pipeline) -> None:
         with self._kfp.session():
@@ -39,9 +41,10 @@ class KubeflowPipelines:
         return f"{self._kfp.host or '/pipeline'}/#/runs/details/{checked_id(run_id, 'run', 'runs')}"
 
     def status(self, run_id: str, results: bool = True) -> RunStatus:
-        found = self._results.setdefault(run_id, Results(self._records, self._logs_of))
         record, logs = self._records.record(run_id), self._logs_of(run_id)
-        return status_of(record, self.url(run_id), logs, found if results else None)
+        return status_of(
+            record, self.url(run_id), logs, self._results_of(run_id) if results else None
+        )
 
     def log_reader(self, run_id: str) -> LogReader:
         return KubeflowLogs(self._logs_of(run_id), self.url(run_id))
@@ -63,8 +66,3 @@ class KubeflowPipelines:
 
     def schedules(self) -> Schedules:
         return KubeflowSchedules(self._kfp, self._records)
-
-    def _logs_of(self, run_id: str) -> PodLogs:
-        if run_id not in self._logs:
-            self._logs[run_id] = PodLogs(self._kfp, run_id)
-        return self._logs[run_id]

@@ -17,6 +17,7 @@ from trainpool.ir.pipeline import Json, Pipeline
 from trainpool.packaging.credentials import without_credentials
 from trainpool.results import FINAL_STATES, RunSummary, State, timestamp
 from trainpool.targets.kubeflow.client.connection import Connection, where
+from trainpool.targets.values import declared, defaults_of, typed
 
 STATES: dict[str | None, State] = {
     **dict.fromkeys((None, "RUNTIME_STATE_UNSPECIFIED", "PENDING"), "pending"),
@@ -74,10 +75,8 @@ class Record:
     def parameters(self) -> Json:
         """With the defaults, and with any credentials."""
         root = self.pipeline.spec["root"] if self.pipeline else {}
-        defined = root.get("inputDefinitions", {}).get("parameters", {})
-        defaults = {name: d["defaultValue"] for name, d in defined.items() if "defaultValue" in d}
         given = self.run.runtime_config and self.run.runtime_config.parameters
-        return typed({**defaults, **(given or {})}, defined)
+        return typed({**defaults_of(root), **(given or {})}, declared(root, "input"))
 
     def summary(self) -> RunSummary:
         run = self.run
@@ -164,18 +163,3 @@ class Records:
 def time_of(moment: datetime | None) -> str | None:
     """KFP gives the start of 1970, or of the year 1, for a time that has not come."""
     return timestamp(moment) if moment and moment.year > 1970 else None
-
-
-def typed(values: Json, definitions: Json) -> Json:
-    """KFP keeps every number as a double."""
-
-    def of_kind(value: Any, kind: str | None) -> Any:
-        if type(value) is int and kind == "NUMBER_DOUBLE":
-            return float(value)
-        is_whole = isinstance(value, float) and value.is_integer()
-        return int(value) if is_whole and kind == "NUMBER_INTEGER" else value
-
-    return {
-        name: of_kind(value, definitions.get(name, {}).get("parameterType"))
-        for name, value in sorted(values.items())
-    }

@@ -16,11 +16,12 @@ from trainpool.errors import TrainpoolError, listing
 from trainpool.ir import values
 from trainpool.ir.archives import is_added
 from trainpool.ir.pipeline import Json, Task
-from trainpool.results import Artifact, TaskExecution
+from trainpool.results import TaskExecution
 from trainpool.targets import events
 from trainpool.targets.kubeflow.client.executions import executions_of, task_of
 from trainpool.targets.kubeflow.client.pod_logs import NoLog, PodLogs
-from trainpool.targets.kubeflow.client.records import Record, Records, typed
+from trainpool.targets.kubeflow.client.records import Record, Records
+from trainpool.targets.values import as_output, declared, typed
 
 _START = re.compile(rb"I\d{4} [\d:.]+ +\d+ \S+\.go:\d+\] ExecutorOutput: ")
 _LONGEST_LINE, _MOST_EARLIER_RUNS = 1 << 20, 100
@@ -66,7 +67,7 @@ class Results:
                 outputs = {**each.outputs, **_outputs_in(file, task)}
         except (NoLog, TrainpoolError) as error:
             return each.outputs, f"its log cannot be read: {str(error).rstrip('.')}"
-        defined = task.component["outputDefinitions"].get("parameters", {})
+        defined = declared(task.component, "output")
         missing = sorted(defined.keys() - outputs.keys())
         return typed(outputs, defined), f"its log lacks {listing(missing)}" if missing else ""
 
@@ -150,7 +151,5 @@ def _outputs_in(log: IO[bytes], task: Task) -> Json:
             if name in defined.get("parameters", {}):
                 outputs[name] = value
             elif definition := defined.get("artifacts", {}).get(name):
-                listed = value.get("artifacts", [])
-                own = [Artifact(each.get("uri", ""), each.get("metadata", {})) for each in listed]
-                outputs[name] = own if definition.get("isArtifactList") or not own else own[0]
+                outputs[name] = as_output(value, definition)
     return outputs

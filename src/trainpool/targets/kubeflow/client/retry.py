@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainpool.errors import InputError, TrainpoolError, listing
@@ -19,7 +19,6 @@ from trainpool.targets.kubeflow.client.status import status_of
 from trainpool.targets.kubeflow.compiling.pod import WORKSPACE
 
 _LOG = logging.getLogger("trainpool")
-_UNFINISHED = ("failed", "cancelled")
 
 
 def retry(
@@ -29,17 +28,13 @@ def retry(
     edited: tuple[Pipeline, Mapping[str, Any]] | None,
 ) -> str:
     run_id, before = str(record.run.run_id), record.pipeline
-    if record.state not in _UNFINISHED:
-        raise InputError(
-            f"the state of run {run_id} is {record.state}, and only a failed or cancelled run can "
-            "be retried. To start another, use `trainpool submit`."
-        )
+    retrying.check_state(run_id, record.state)
     nodes = nodes_of(record.workflow, record.was_terminated)
     succeeded, unfinished = _tasks(record, logs)
-    changed = list(_changed_settings(kfp, record))
+    changed = _changed_settings(kfp, record)
     if nodes and not (edited or changed):
-        _save(logs, [node for node in nodes if node.is_pod and node.state in _UNFINISHED])
-        _warn(retrying.not_resumed(unfinished, before or Pipeline({"root": {}})))
+        _save(logs, [node for node in nodes if node.is_pod and node.state in retrying.UNFINISHED])
+        retrying.warn(retrying.not_resumed(unfinished, before or Pipeline({"root": {}})))
         _restart(kfp, run_id)
         return run_id
     if not edited:
@@ -53,22 +48,16 @@ def retry(
                 "KFP does not give this run's Workflow. To keep its logs, a new run starts."
             )
         edited = before, record.parameters
-    _warn(changed)
     before = before or edited[0]
     after = retrying.with_caching_as(run_id, before, edited[0], kfp.settings.enable_caching)
-    _warn(retrying.not_reused(succeeded, after, (record.parameters, dict(edited[1])), _code_of))
-    _warn(retrying.not_resumed(unfinished, after))
-    _warn(_of_the_workspace(unfinished))
+    repeated = retrying.not_reused(succeeded, after, (record.parameters, dict(edited[1])), _code_of)
+    retrying.warn(changed, repeated, retrying.not_resumed(unfinished, after))
+    retrying.warn(_of_the_workspace(unfinished))
     _bypass_stale_cache(before, after)
     return submitting.start(kfp, after, edited[1], record.run)
 
 
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        _LOG.warning("%s", warning)
-
-
-def _changed_settings(kfp: Connection, record: Record) -> Iterator[str]:
+def _changed_settings(kfp: Connection, record: Record) -> list[str]:
     """A retry in place would keep the old ones."""
     run = record.run
     earlier = {
@@ -78,9 +67,7 @@ def _changed_settings(kfp: Connection, record: Record) -> Iterator[str]:
     # A schedule may hold its root only here.
     if record.pipeline and not earlier["pipeline_root"]:
         earlier["pipeline_root"] = record.pipeline.spec.get("defaultPipelineRoot")
-    for key, was in earlier.items():
-        if (now := getattr(kfp.settings, key)) and now != was:
-            yield f"kubeflow.{key} is {now} now. In the earlier run it was {was or 'not set'}."
+    return retrying.changed_settings("kubeflow", earlier, dict(kfp.settings))
 
 
 def _tasks(record: Record, logs: PodLogs) -> tuple[list[Task], list[Task]]:
@@ -109,7 +96,7 @@ def _save(logs: PodLogs, nodes: list[Node]) -> None:
                     _LOG.warning("the log of the pod %s cannot be saved: %s", node.pod, error)
                 logs.saved.keep(node, None)
     except (OSError, TrainpoolError) as error:
-        remedy = " Retry from a folder that you can write to." * isinstance(error, OSError)
+        remedy = " Retry from a folder that you can write to." if isinstance(error, OSError) else ""
         raise TrainpoolError(
             "nothing was retried, since KFP would delete the failed pods and their logs cannot be "
             f"saved in {os.path.relpath(logs.saved.folder)}: {str(error).rstrip('.')}.{remedy}"

@@ -10,7 +10,6 @@ from zoneinfo import ZoneInfo
 from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule
-from trainpool.targets.client import ScheduleRequest
 from trainpool.targets.kubeflow.client import submitting
 from trainpool.targets.kubeflow.client.connection import (
     FAILURES,
@@ -21,6 +20,8 @@ from trainpool.targets.kubeflow.client.connection import (
     where,
 )
 from trainpool.targets.kubeflow.client.records import Records, time_of
+from trainpool.targets.scheduling import ScheduleRequest, caching_for, without_twins
+from trainpool.targets.values import declared
 
 _LOG = logging.getLogger("trainpool")
 # KFP allows no more.
@@ -46,21 +47,16 @@ class KubeflowSchedules:
             )
 
     def create(self, request: ScheduleRequest) -> Schedule:
-        self._warn_of_settings(request)
-        experiment = submitting.experiment_id(self._kfp)
+        _LOG.warning(
+            "KFP does not tell its time zone. These times hold for UTC, unless the install sets "
+            "cronScheduleTimezone."
+        )
+        pipeline, experiment = self._pipeline(request), submitting.experiment_id(self._kfp)
         if found := self._named(request.name):
             self._warn_of_changes(found[0], experiment)
             return self._summary(found[0])
-        made = self._create(request, experiment)
-        try:
-            # A request that seemed lost may have arrived late.
-            oldest, *twins = self._named(request.name) or [made]
-            for twin in twins:
-                self._remove(twin.recurring_run_id)
-        except TrainpoolError as error:
-            _LOG.warning("check for a twin with `trainpool schedule list`, because %s", error)
-            return self._summary(made)
-        return self._summary(oldest)
+        made = self._create(request, pipeline, experiment)
+        return self._summary(without_twins(made, lambda: self._named(request.name), self._remove))
 
     def all(self) -> Iterator[Schedule]:
         return map(self._summary, self._kfp.listed("recurring_runs", sort_by="created_at desc"))
@@ -68,20 +64,17 @@ class KubeflowSchedules:
     def get(self, schedule_id: str) -> Schedule:
         return self._summary(self._get(schedule_id))
 
-    def pause(self, schedule_id: str) -> None:
-        self._get(schedule_id)
-        with self._kfp.session() as client:
-            self._kfp.patiently(lambda: client.disable_recurring_run(schedule_id), is_outage)
-
-    def resume(self, schedule_id: str) -> None:
+    def set_paused(self, schedule_id: str, is_paused: bool) -> Schedule:
         found = self._get(schedule_id)
         with self._kfp.session() as client:
-            self._kfp.patiently(lambda: client.enable_recurring_run(schedule_id), is_outage)
-        if found.no_catchup and _is_paused(found):
+            change = client.disable_recurring_run if is_paused else client.enable_recurring_run
+            self._kfp.patiently(lambda: change(schedule_id), is_outage)
+        if not is_paused and found.no_catchup and _is_paused(found):
             _LOG.warning("if a time has passed during the pause, KFP starts one run for it now")
+        return self.get(schedule_id)
 
     def delete(self, schedule_id: str) -> None:
-        self._get(schedule_id)
+        found = self._get(schedule_id)
         wanted = where(recurring_run_id=schedule_id, state=_IN_PROGRESS)
         if going := [run.run_id for run in self._kfp.listed("runs", filter=wanted)]:
             raise InputError(
@@ -89,12 +82,12 @@ class KubeflowSchedules:
                 "delete with it. Use `trainpool schedule pause`, then wait for the run or stop it "
                 "with `trainpool cancel`, and delete again."
             )
-        self._remove(schedule_id)
+        self._remove(found)
 
-    def _create(self, request: ScheduleRequest, experiment: str) -> Any:
+    def _create(self, request: ScheduleRequest, pipeline: Pipeline, experiment: str) -> Any:
         """KFP chooses the id and so cannot refuse a repeat. Each failure is followed by a look."""
         kfp, settings = self._kfp, self._kfp.settings
-        with kfp.session() as client, submitting.as_file(self._pipeline(request)) as path:
+        with kfp.session() as client, submitting.as_file(pipeline) as path:
 
             def attempt() -> Any:
                 try:
@@ -125,27 +118,15 @@ class KubeflowSchedules:
     def _pipeline(self, request: ScheduleRequest) -> Pipeline:
         settings = self._kfp.settings
         pipeline = Pipeline(copy.deepcopy(request.pipeline.spec), request.pipeline.platform)
-        # The cache never expires, so with it a run whose inputs are the same would train nothing.
-        submitting.set_caching(pipeline, settings.enable_caching if request.cache else False)
+        submitting.set_caching(pipeline, caching_for(request, "kubeflow", settings.enable_caching))
         # A server with plugins stores a schedule without its parameters and its root.
-        defined = pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
+        defined = declared(pipeline.spec["root"], "input")
         for name, value in request.parameters.items():
             if value is not None:
                 defined[name].update(defaultValue=value, isOptional=True)
         if settings.pipeline_root:
             pipeline.spec["defaultPipelineRoot"] = settings.pipeline_root
         return pipeline
-
-    def _warn_of_settings(self, request: ScheduleRequest) -> None:
-        caching = self._kfp.settings.enable_caching
-        _LOG.warning(
-            "KFP does not tell its time zone. These times hold for UTC, unless the install sets "
-            "cronScheduleTimezone."
-        )
-        if caching and not request.cache:
-            _LOG.warning("scheduled runs ignore kubeflow.enable_caching, unless you pass --cache")
-        if caching is False and request.cache:
-            _LOG.warning("--cache has no effect while kubeflow.enable_caching is false")
 
     def _warn_of_changes(self, found: Any, experiment: str) -> None:
         """The name does not depend on these settings."""
@@ -168,10 +149,10 @@ class KubeflowSchedules:
             "schedule", schedule_id, "schedule list", lambda c: c.get_recurring_run(schedule_id)
         )
 
-    def _remove(self, schedule_id: str) -> None:
+    def _remove(self, found: Any) -> None:
         with self._kfp.session() as client:
             try:
-                self._kfp.patiently(lambda: client.delete_recurring_run(schedule_id))
+                self._kfp.patiently(lambda: client.delete_recurring_run(found.recurring_run_id))
             except ApiException as error:
                 # A repeat of a request whose answer was lost finds nothing to delete.
                 if error.status != 404:

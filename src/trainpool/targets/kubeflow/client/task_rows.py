@@ -9,6 +9,7 @@ from trainpool.results import FINAL_STATES, Artifact, State, TaskExecution
 from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, lost_id, time_in
 from trainpool.targets.kubeflow.client.records import Record
 from trainpool.targets.retrying import task_at
+from trainpool.targets.values import artifacts, declared
 
 _STATES: dict[str | None, State] = {
     **dict.fromkeys((None, "RUNTIME_STATE_UNSPECIFIED", "PENDING"), "pending"),
@@ -39,7 +40,7 @@ def executions_of(record: Record) -> Iterator[TaskExecution]:
             started=time_in(row, "create_time"),
             finished=time_in(row, "end_time"),
             parameters=_values(row.get("inputs", {})),
-            outputs=_outputs(row, task.component if task else None) if state == "succeeded" else {},
+            outputs=_outputs(row, task.component if task else {}) if state == "succeeded" else {},
             cached=row.get("state") == "CACHED",
             error=(said or UNEXPLAINED) if state == "failed" else None,
             path="/".join(names),
@@ -83,14 +84,13 @@ def _values(side: Json) -> Json:
     return {each["parameter_key"]: each.get("value") for each in side.get("parameters", [])}
 
 
-def _outputs(row: Json, component: Json | None) -> Json:
-    defined = (component or {}).get("outputDefinitions", {}).get("artifacts", {})
-    listed: dict[str, list[Json]] = {}
+def _outputs(row: Json, component: Json) -> Json:
+    defined = declared(component, "output", "artifacts")
+    listed: dict[str, list[Artifact]] = {}
     for each in row.get("outputs", {}).get("artifacts", []):
-        listed.setdefault(each["artifact_key"], []).extend(each.get("artifacts", []))
+        listed.setdefault(each["artifact_key"], []).extend(artifacts(each.get("artifacts", [])))
     outputs = _values(row.get("outputs", {}))
-    for name, artifacts in listed.items():
-        own = [Artifact(each.get("uri", ""), each.get("metadata", {})) for each in artifacts]
+    for name, own in listed.items():
         if defined.get(name, {}).get("isArtifactList"):
             outputs[name] = own
         elif own and name != "executor-logs":

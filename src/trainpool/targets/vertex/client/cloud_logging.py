@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -23,17 +23,18 @@ from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
 from trainpool.targets.vertex.client.connection import REQUEST_S, Connection, said_by
 from trainpool.targets.vertex.client.task_tree import moment
+from trainpool.targets.waiting import patiently
 
 URL_VARIABLE = "TRAINPOOL_LOGGING_URL"
 PLATFORM, PRIMARY = "service", "workerpool0-0"
 # How long after a task's end its last entries may still arrive.
 _SETTLE_S = 15.0
 _CLOCKS_DIFFER_S = 600.0
-_LOG = logging.getLogger("trainpool")
 _PAGE = 1000
 # After a burst, half of the quota: other people read the project's logs too.
 _BURST, _PACE_S = 20, 2.0
-_MOST_PAUSE_S = 30.0
+_PAUSES_S = 1.0, 30.0
+_FAILURES = (exceptions.GoogleAPIError, auth_exceptions.GoogleAuthError, OSError)
 
 
 class Refused(TrainpoolError):
@@ -83,17 +84,10 @@ class CloudLogging:
         return min(ended - self.skew_s, time.time()) + _SETTLE_S
 
     def _ask(self, project: str, request: Json, patience_s: float) -> Json:
-        deadline, pause_s = time.monotonic() + patience_s, 1.0
-        while True:
-            try:
-                return self._send(request)
-            except (exceptions.GoogleAPIError, auth_exceptions.GoogleAuthError, OSError) as error:
-                problem, wait_s = _explain(error, project), max(pause_s, _asked_to_wait_s(error))
-                if isinstance(problem, Refused) or time.monotonic() + wait_s > deadline:
-                    raise problem from error
-                _LOG.debug("%s", problem)
-            time.sleep(wait_s)
-            pause_s = min(_MOST_PAUSE_S, 2 * pause_s)
+        try:
+            return patiently(lambda: self._send(request), _FAILURES, _wait_s, patience_s, _PAUSES_S)
+        except _FAILURES as error:
+            raise _explain(error, project) from error
 
     def _send(self, request: Json) -> Json:
         now = time.monotonic()
@@ -154,7 +148,9 @@ def _entry(fields: Json) -> Entry:
     )
 
 
-def _asked_to_wait_s(error: Exception) -> float:
+def _wait_s(error: Exception) -> float:
+    if isinstance(_explain(error, ""), Refused):
+        return math.inf
     asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
     return float(asked) if asked.isdecimal() else 0.0
 

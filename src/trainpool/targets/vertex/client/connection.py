@@ -116,6 +116,18 @@ class Connection:
         with self.about(run):
             return self.pipelines(run.location).get_pipeline_job(name=str(run), **REPEATABLE)
 
+    def pages(
+        self, method: Callable[[Location], Callable[..., Any]], request: Any
+    ) -> Iterator[Any]:
+        """Of a list in the home region. The pager of older clients retries only its first page."""
+        while True:
+            with self.explained(self.home):
+                page = next(method(self.home)(request, **REPEATABLE).pages)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
     @contextlib.contextmanager
     def explained(self, location: Location) -> Iterator[None]:
         try:
@@ -164,6 +176,14 @@ class Connection:
             self._clients[kind, endpoint] = kind(**options, credentials=self.credentials)
         client: _Client = self._clients[kind, endpoint]
         return client
+
+
+def is_there(get: Callable[..., Any], name: object, **options: Any) -> bool:
+    try:
+        get(name=str(name), **(options or REPEATABLE))
+    except exceptions.NotFound:
+        return False
+    return True
 
 
 def as_json(message: Any) -> Json:

@@ -1,14 +1,15 @@
 """The runs and schedules of Vertex AI Pipelines, through Google's own clients."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trainpool.config.schema import VertexRuns
-from trainpool.errors import InputError, TrainpoolError
+from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json, Pipeline
 from trainpool.results import RunStatus, RunSummary, State
-from trainpool.targets.client import LogReader, Schedules, new_run_name
+from trainpool.targets import retrying
+from trainpool.targets.client import LogReader, new_run_name
+from trainpool.targets.scheduling import Schedules
 from trainpool.targets.vertex.client import retry, run_list, submitting
 from trainpool.targets.vertex.client.cloud_logging import CloudLogging
 from trainpool.targets.vertex.client.connection import (
@@ -26,8 +27,6 @@ from trainpool.targets.vertex.client.status import status_of
 from trainpool.targets.vertex.client.task_tree import pipeline_of, state_of
 from trainpool.targets.vertex.client.training_jobs import TrainingJobs
 from trainpool.targets.vertex.compiling import checks
-
-_LOG = logging.getLogger("trainpool")
 
 
 class VertexPipelines:
@@ -48,9 +47,8 @@ class VertexPipelines:
         vertex = self._vertex
         root, caching = submitting.root_of(vertex, pipeline), vertex.settings.enable_caching
         run = Resource(vertex.home, RUN, new_run_name(pipeline))
-        submitting.start(
-            vertex, submitting.job_for(vertex, pipeline, parameters, root, caching), run
-        )
+        job = submitting.job_for(vertex, pipeline, parameters, root, caching)
+        submitting.start(vertex, job, run)
         return run.id
 
     def runs(self, state: State | None) -> Iterator[RunSummary]:
@@ -97,16 +95,11 @@ class VertexPipelines:
         run = self._vertex.locate(RUN, run_id)
         old = self._vertex.job(run)
         fields = as_json(old)
-        if (state := state_of(fields)) not in ("failed", "cancelled"):
-            raise InputError(
-                f"the state of run {run.id} is {state}, and only a failed or cancelled run can be "
-                "retried. To start another, use `trainpool submit`."
-            )
+        retrying.check_state(run.id, state_of(fields))
         before = pipeline_of(fields)
         job = retry.successor(self._vertex, old, before, pipeline or before, parameters)
         described = as_json(job)
-        for warning in retry.warnings(fields, described):
-            _LOG.warning("%s", warning)
+        retrying.warn(retry.warnings(fields, described))
         new = Resource(run.location, RUN, new_run_name(pipeline_of(described)))
         submitting.start(self._vertex, job, new)
         # A run that was named in full may be in another region than the config's.

@@ -56,9 +56,7 @@ def successor(
 
 def warnings(old: Json, new: Json) -> Iterator[str]:
     """How the new run differs, and what it will have to do again."""
-    for (key, was), now in zip(_settings(old).items(), _settings(new).values(), strict=True):
-        if was != now:
-            yield f"vertex.{key} is {now} now. In the earlier run it was {was or 'not set'}."
+    yield from retrying.changed_settings("vertex", _settings(old), _settings(new))
     before, after = pipeline_of(old), pipeline_of(new)
     was_given, given = (j.get("runtimeConfig", {}).get("parameterValues", {}) for j in (old, new))
     ran = [(n, n.task) for n in tree_of(old, before).below() if n.task and not n.is_dag]

@@ -6,7 +6,7 @@ from google.cloud.aiplatform_v1 import ListPipelineJobsRequest
 
 from trainpool.packaging.credentials import without_credentials
 from trainpool.results import RunSummary, State
-from trainpool.targets.vertex.client.connection import REPEATABLE, Connection, as_json
+from trainpool.targets.vertex.client.connection import Connection, as_json
 from trainpool.targets.vertex.client.status import name_of, parameters_of
 from trainpool.targets.vertex.client.task_tree import state_of, time_of
 
@@ -34,10 +34,7 @@ def runs(vertex: Connection, state: State | None) -> Iterator[RunSummary]:
         page_size=_PAGE,
         read_mask={"paths": _FIELDS},
     )
-    while True:
-        # Not through the pager, which in older clients retries only its first page.
-        with vertex.explained(home):
-            page = next(vertex.pipelines(home).list_pipeline_jobs(request, **REPEATABLE).pages)
+    for page in vertex.pages(lambda at: vertex.pipelines(at).list_pipeline_jobs, request):
         for job in map(as_json, page.pipeline_jobs):
             yield RunSummary(
                 id=job["name"].rpartition("/")[2],
@@ -47,6 +44,3 @@ def runs(vertex: Connection, state: State | None) -> Iterator[RunSummary]:
                 finished=time_of(job, "endTime"),
                 parameters=without_credentials(parameters_of(job)),
             )
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token

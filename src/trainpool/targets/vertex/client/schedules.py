@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from google.cloud import aiplatform_v1
 
 from trainpool.errors import InputError, TrainpoolError
 from trainpool.results import Schedule
-from trainpool.targets.client import ScheduleRequest
+from trainpool.targets.scheduling import ScheduleRequest, caching_for, without_twins
 from trainpool.targets.vertex.client import submitting
 from trainpool.targets.vertex.client.connection import (
     REPEATABLE,
@@ -25,9 +24,11 @@ from trainpool.targets.vertex.client.connection import (
     Connection,
     Resource,
     as_json,
+    is_there,
 )
 from trainpool.targets.vertex.client.status import name_of
 from trainpool.targets.vertex.compiling import checks
+from trainpool.targets.waiting import comes_about
 
 _LOG = logging.getLogger("trainpool")
 # Vertex takes `catch_up` only when a schedule is resumed, so its runs' label remembers the wish.
@@ -52,23 +53,15 @@ class VertexSchedules:
 
     def create(self, request: ScheduleRequest) -> Schedule:
         vertex, home = self._vertex, self._vertex.home
-        self._warn_of_settings(request)
+        if vertex.settings.experiment:
+            _LOG.warning("a schedule cannot file its runs under vertex.experiment")
         wanted = self._described(request)
         if found := self._named(wanted.display_name):
             return _summary(found[0])
         job = wanted.create_pipeline_job_request.pipeline_job
         with vertex.explained(home), submitting.blaming_the_right_account(job, home):
             made = self._create(wanted)
-        try:
-            # A request that seemed lost may have arrived late, or another user may have sent one.
-            oldest, *twins = self._named(wanted.display_name) or [made]
-            for twin in twins:
-                with contextlib.suppress(InputError):
-                    self.delete(twin.name)
-        except TrainpoolError as error:
-            _LOG.warning("check for a twin with `trainpool schedule list`, because %s", error)
-            return _summary(made)
-        return _summary(oldest)
+        return _summary(without_twins(made, lambda: self._named(wanted.display_name), self._remove))
 
     def all(self) -> Iterator[Schedule]:
         return map(_summary, self._listed("create_pipeline_job_request:*"))
@@ -76,16 +69,29 @@ class VertexSchedules:
     def get(self, schedule_id: str) -> Schedule:
         return _summary(self._get(self._vertex.locate(SCHEDULE, schedule_id)))
 
-    def pause(self, schedule_id: str) -> None:
-        self._change(schedule_id, "PAUSED")
+    def set_paused(self, schedule_id: str, is_paused: bool) -> Schedule:
+        at = self._vertex.locate(SCHEDULE, schedule_id)
 
-    def resume(self, schedule_id: str) -> None:
-        self._change(schedule_id, "ACTIVE")
+        def attempt() -> None:
+            # Vertex refuses to pause what is paused, as by a request whose answer was lost.
+            found, client = self._get(at), self._vertex.schedules(at.location)
+            if found.state.name == "COMPLETED":
+                raise InputError(f"schedule {at.id} has completed. Create a new one.")
+            if found.state.name == ("PAUSED" if is_paused else "ACTIVE"):
+                return
+            if is_paused:
+                client.pause_schedule(name=str(at), timeout=REQUEST_S)
+            else:
+                catch_up = _CATCH_UP in found.create_pipeline_job_request.pipeline_job.labels
+                client.resume_schedule(name=str(at), catch_up=catch_up, timeout=REQUEST_S)
+
+        with self._vertex.about(at):
+            REPEATABLE["retry"](attempt)()
+        return _summary(self._get(at))
 
     def delete(self, schedule_id: str) -> None:
         at = self._vertex.locate(SCHEDULE, schedule_id)
         self._get(at)
-        deadline = time.monotonic() + REQUEST_S
         # It is gone once it is not found, also by a repeat of a request whose answer was lost.
         with self._vertex.explained(at.location), contextlib.suppress(exceptions.NotFound):
             client = self._vertex.schedules(at.location)
@@ -93,18 +99,19 @@ class VertexSchedules:
             if deletion.operation.done:
                 deletion.result()
             # Not by its operation: Google's REST client asks for that under /ui, not /v1.
-            while time.monotonic() < deadline:
-                client.get_schedule(name=str(at), **REPEATABLE)
-                time.sleep(1.0)
-            raise TrainpoolError(
-                f"schedule {at.id} is still there {REQUEST_S:g} s after it was deleted, and may "
-                "start runs. Pause it, and delete it again."
-            )
+            if not comes_about(lambda: not is_there(client.get_schedule, at), REQUEST_S, 1.0):
+                raise TrainpoolError(
+                    f"schedule {at.id} is still there {REQUEST_S:g} s after it was deleted, and "
+                    "may start runs. Pause it, and delete it again."
+                )
+
+    def _remove(self, twin: aiplatform_v1.Schedule) -> None:
+        with contextlib.suppress(InputError):
+            self.delete(twin.name)
 
     def _described(self, request: ScheduleRequest) -> aiplatform_v1.Schedule:
         vertex, pipeline = self._vertex, request.pipeline
-        # The cache never expires, so with it a run whose inputs are the same would train nothing.
-        caching = vertex.settings.enable_caching if request.cache else False
+        caching = caching_for(request, "vertex", vertex.settings.enable_caching)
         root = submitting.root_of(vertex, pipeline)
         job = submitting.job_for(vertex, pipeline, request.parameters, root, caching)
         job.labels.update(self._labels(request))
@@ -125,15 +132,6 @@ class VertexSchedules:
     def _labels(self, request: ScheduleRequest) -> dict[str, str]:
         return {**self._vertex.settings.labels, **({_CATCH_UP: "true"} if request.catch_up else {})}
 
-    def _warn_of_settings(self, request: ScheduleRequest) -> None:
-        settings = self._vertex.settings
-        if settings.experiment:
-            _LOG.warning("a schedule cannot file its runs under vertex.experiment")
-        if settings.enable_caching and not request.cache:
-            _LOG.warning("scheduled runs ignore vertex.enable_caching, unless you pass --cache")
-        if settings.enable_caching is False and request.cache:
-            _LOG.warning("--cache has no effect while vertex.enable_caching is false")
-
     def _create(self, wanted: aiplatform_v1.Schedule) -> aiplatform_v1.Schedule:
         """Vertex chooses the id and so cannot refuse a repeat. Each one looks first."""
         home, attempts = self._vertex.home, itertools.count()
@@ -150,25 +148,6 @@ class VertexSchedules:
             _LOG.warning("the schedule may exist. The same command again makes no second one.")
             raise
 
-    def _change(self, schedule_id: str, state: str) -> None:
-        at = self._vertex.locate(SCHEDULE, schedule_id)
-
-        def attempt() -> None:
-            # Vertex refuses to pause what is paused, as by a request whose answer was lost.
-            found, client = self._get(at), self._vertex.schedules(at.location)
-            if found.state.name == "COMPLETED":
-                raise InputError(f"schedule {at.id} has completed. Create a new one.")
-            if found.state.name == state:
-                return
-            if state == "PAUSED":
-                client.pause_schedule(name=str(at), timeout=REQUEST_S)
-            else:
-                catch_up = _CATCH_UP in found.create_pipeline_job_request.pipeline_job.labels
-                client.resume_schedule(name=str(at), catch_up=catch_up, timeout=REQUEST_S)
-
-        with self._vertex.about(at):
-            REPEATABLE["retry"](attempt)()
-
     def _get(self, at: Resource) -> aiplatform_v1.Schedule:
         with self._vertex.about(at):
             found = self._vertex.schedules(at.location).get_schedule(name=str(at), **REPEATABLE)
@@ -183,15 +162,10 @@ class VertexSchedules:
         return sorted(live, key=lambda s: (type(s).pb(s).create_time.ToNanoseconds(), s.name))
 
     def _listed(self, query: str) -> Iterator[aiplatform_v1.Schedule]:
-        home = self._vertex.home
-        request = aiplatform_v1.ListSchedulesRequest(parent=str(home), filter=query)
-        while True:
-            with self._vertex.explained(home):
-                pager = self._vertex.schedules(home).list_schedules(request, **REPEATABLE)
-            yield from next(pager.pages).schedules
-            if not pager.next_page_token:
-                return
-            request.page_token = pager.next_page_token
+        vertex = self._vertex
+        request = aiplatform_v1.ListSchedulesRequest(parent=str(vertex.home), filter=query)
+        for page in vertex.pages(lambda at: vertex.schedules(at).list_schedules, request):
+            yield from page.schedules
 
 
 def _summary(schedule: aiplatform_v1.Schedule) -> Schedule:

@@ -6,7 +6,6 @@ import contextlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from trainpool.errors import InputError
 from trainpool.ir import archives, mark
@@ -14,7 +13,6 @@ from trainpool.ir.outputs import run_outputs
 from trainpool.ir.pipeline import Json
 from trainpool.results import (
     FINAL_STATES,
-    Artifact,
     RunStatus,
     State,
     TaskExecution,
@@ -22,6 +20,7 @@ from trainpool.results import (
 )
 from trainpool.runtime.specs.verdict import STOPPED
 from trainpool.targets.client import described, sum_up
+from trainpool.targets.values import as_output, declared, defaults_of, typed
 from trainpool.targets.vertex.client import refusals
 from trainpool.targets.vertex.client.failures import Explanation
 from trainpool.targets.vertex.client.task_tree import Node, pipeline_of, state_of, time_of, tree_of
@@ -69,9 +68,10 @@ def name_of(job: Json) -> str:
 
 def parameters_of(job: Json) -> Json:
     """With the defaults, where the job has its spec."""
-    defined = _definitions(pipeline_of(job).spec["root"], "input")
-    defaults = {name: d["defaultValue"] for name, d in defined.items() if "defaultValue" in d}
-    return _typed({**defaults, **job.get("runtimeConfig", {}).get("parameterValues", {})}, defined)
+    root, given = pipeline_of(job).spec["root"], job.get("runtimeConfig", {})
+    return _typed(
+        {**defaults_of(root), **given.get("parameterValues", {})}, declared(root, "input")
+    )
 
 
 def _is_shown(node: Node) -> bool:
@@ -132,40 +132,23 @@ def _outputs(node: Node, component: Json) -> Json:
     outputs = _values(node, "output", component)
     if node.task and node.task.is_google_launcher:
         outputs.pop(RESOURCES_OUTPUT, None)
-    defined = component.get("outputDefinitions", {}).get("artifacts", {})
     for name, listed in node.detail.get("outputs", {}).items():
-        own = [
-            Artifact(a.get("uri", ""), a.get("metadata", {})) for a in listed.get("artifacts", [])
-        ]
-        is_list = defined.get(name, {}).get("isArtifactList") or len(own) != 1
-        outputs[name] = own if is_list else own[0]
+        outputs[name] = as_output(listed, declared(component, "output", "artifacts").get(name, {}))
     return outputs
 
 
 def _values(node: Node, side: str, component: Json) -> Json:
     pairs, prefix = node.metadata.items(), f"{side}:"
     values = {key.removeprefix(prefix): value for key, value in pairs if key.startswith(prefix)}
-    return _typed(values, _definitions(component, side))
-
-
-def _definitions(component: Json, side: str) -> Json:
-    found: Json = component.get(f"{side}Definitions", {}).get("parameters", {})
-    return found
+    return _typed(values, declared(component, side))
 
 
 def _typed(values: Json, definitions: Json) -> Json:
-    """Vertex keeps every number as a double, and may keep a list or a mapping as text."""
-
-    def typed(value: Any, kind: str) -> Any:
-        if isinstance(value, str) and kind != "STRING":
-            with contextlib.suppress(ValueError):
-                value = json.loads(value)
-        if type(value) is int and kind == "NUMBER_DOUBLE":
-            return float(value)
-        is_whole = isinstance(value, float) and value.is_integer()
-        return int(value) if is_whole and kind == "NUMBER_INTEGER" else value
-
-    return {
-        name: typed(value, definitions.get(name, {}).get("parameterType", "STRING"))
-        for name, value in sorted(values.items())
-    }
+    """Vertex may keep a number, a list or a mapping as text."""
+    decoded = dict(values)
+    for name, value in values.items():
+        kind = definitions.get(name, {}).get("parameterType", "STRING")
+        with contextlib.suppress(ValueError):
+            if isinstance(value, str) and kind != "STRING":
+                decoded[name] = json.loads(value)
+    return typed(decoded, definitions)

@@ -1,10 +1,10 @@
 """Check a pipeline against the run's settings, describe its run, and start that exactly once."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,9 +23,11 @@ from trainpool.targets.vertex.client.connection import (
     Connection,
     Location,
     Resource,
+    is_there,
     said_by,
 )
 from trainpool.targets.vertex.compiling import checks, tensorboard
+from trainpool.targets.waiting import comes_about
 
 _LOG = logging.getLogger("trainpool")
 _NEW_STORE_S = 300.0
@@ -106,14 +108,10 @@ def start(vertex: Connection, job: PipelineJob, run: Resource) -> None:
 def _ensure_metadata_store(vertex: Connection, at: Location) -> None:
     """Google's SDK would wait for its operation, which the REST client asks for under /ui."""
     with vertex.explained(at):
-        client, deadline = vertex.metadata(at), time.monotonic() + _NEW_STORE_S
-
-        def exists() -> bool:
-            with contextlib.suppress(exceptions.NotFound):
-                client.get_metadata_store(name=f"{at}/metadataStores/default", **REPEATABLE)
-                return True
-            return False
-
+        client = vertex.metadata(at)
+        exists = functools.partial(
+            is_there, client.get_metadata_store, f"{at}/metadataStores/default"
+        )
         if exists():
             return
         store = aiplatform_v1.MetadataStore()
@@ -123,14 +121,12 @@ def _ensure_metadata_store(vertex: Connection, at: Location) -> None:
             client.create_metadata_store(
                 parent=str(at), metadata_store=store, metadata_store_id="default", **REPEATABLE
             )
-        while not exists():
-            if time.monotonic() > deadline:
-                raise vertex.refuse(
-                    "experiment",
-                    f"the project's first metadata store is not ready after {_NEW_STORE_S:g} s, so "
-                    "no run was started. Submit again in a few minutes.",
-                )
-            time.sleep(2.0)
+        if not comes_about(exists, _NEW_STORE_S, 2.0):
+            raise vertex.refuse(
+                "experiment",
+                f"the project's first metadata store is not ready after {_NEW_STORE_S:g} s, so no "
+                "run was started. Submit again in a few minutes.",
+            )
 
 
 @contextlib.contextmanager
@@ -148,11 +144,6 @@ def _create(vertex: Connection, job: PipelineJob, run: Resource) -> None:
     """Every attempt has the same id, so Vertex itself refuses a second run."""
     client, attempts = vertex.pipelines(run.location), itertools.count()
 
-    def exists() -> bool:
-        with contextlib.suppress(exceptions.NotFound):
-            return client.get_pipeline_job(name=str(run), timeout=REQUEST_S) is not None
-        return False
-
     def attempt() -> None:
         is_first = next(attempts) == 0
         try:
@@ -164,7 +155,7 @@ def _create(vertex: Connection, job: PipelineJob, run: Resource) -> None:
             )
         except exceptions.Conflict:
             # Only an earlier attempt, whose answer was lost, can have started this run.
-            if is_first or not exists():
+            if is_first or not is_there(client.get_pipeline_job, run, timeout=REQUEST_S):
                 raise
 
     try:

@@ -1,7 +1,6 @@
 """Find the CustomJobs in which a run's tasks train, read their states, and stop them."""
 
 import itertools
-import time
 
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
@@ -15,6 +14,7 @@ from trainpool.targets.vertex.client.connection import (
     as_json,
 )
 from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, seconds_of
+from trainpool.targets.waiting import comes_about
 
 _WAITING = ("QUEUED", "PENDING")
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
@@ -38,29 +38,25 @@ class TrainingJobs:
 
     def stop(self, node: Node) -> None:
         """Return only once its job has ended. A launcher that was killed leaves it going."""
-        job, deadline = self.of(node), time.monotonic() + _STOP_S
+        job = self.of(node)
         if job is None or _state(job) in _ENDED:
             return
         own = self._resource(job["name"].rpartition("/")[2])
         if _state(job) != "CANCELLING":
             with self._vertex.about(own):
                 self._vertex.jobs(self._location).cancel_custom_job(name=str(own), **REPEATABLE)
-        while _state(self._get(own.id)) not in _ENDED:
-            if time.monotonic() > deadline:
-                raise TrainpoolError(
-                    f"job {own.id} has not stopped after {_STOP_S:g} s. Run: gcloud ai custom-jobs "
-                    f"cancel {own}"
-                )
-            time.sleep(_POLL_S)
+        if not comes_about(lambda: _state(self._get(own.id)) in _ENDED, _STOP_S, _POLL_S):
+            raise TrainpoolError(
+                f"job {own.id} has not stopped after {_STOP_S:g} s. Run: gcloud ai custom-jobs "
+                f"cancel {own}"
+            )
 
     def _named_by(self, node: Node, launcher: str) -> list[str]:
         if launcher not in self._launched:
             query = of_tasks_job(launcher, seconds_of(node.detail, "createTime"))
             pages = self._logs.pages(self._location.project, query, "asc", _LOG_PATIENCE_S)
             entries = itertools.chain.from_iterable(itertools.islice(pages, _MOST_PAGES))
-            named = (
-                number for each in entries for number in JOB_NAME.findall(" ".join(each.lines))
-            )
+            named = (n for each in entries for n in JOB_NAME.findall(" ".join(each.lines)))
             found = next((number for number in named if number != launcher), None)
             if found is None and next(pages, None) is not None:
                 raise TrainpoolError(
