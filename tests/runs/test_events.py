@@ -10,6 +10,9 @@ import pytest
 from tests.runs.test_report import TRAIN, page, restarts, table
 from tests.runtime.conftest import Scenario, for_people
 from tests.samples.rewording import log_of, reworded  # noqa: F401
+from trainpool.checking.findings import findings
+from trainpool.checking.pipeline import Probe
+from trainpool.results import LogLine, RunStatus
 from trainpool.runtime import variables
 from trainpool.runtime.kubernetes.monitor import Monitor
 from trainpool.runtime.kubernetes.relay import Relay
@@ -83,7 +86,8 @@ def test_kubeflow_falls_back_by_the_cause_of_a_reworded_verdict(has_crashed):
     started = job({"1": "raise_error"}, **settings)
     record = {variables.RECORD_DIR: str(Path("record").absolute())}
     for machine in started.start_all(record) if has_crashed else [started.start(0, record)]:
-        machine.ends_with(1)
+        # Beside a record, only programs are told.
+        assert last_words("train", log_of(machine)).verdict
     relay = Relay({}, [], [], loopback=True)
     relay.reports.verdict = verdict = Verdict.load("record")
     api = SimpleNamespace(path=str, call=lambda *_, **__: {"metadata": {}, "spec": {}})
@@ -94,6 +98,14 @@ def test_kubeflow_falls_back_by_the_cause_of_a_reworded_verdict(has_crashed):
     finally:
         relay.close()
     assert monitor.shortage == ("" if has_crashed else "replica 1: Insufficient cpu.")
+
+
+@pytest.mark.parametrize(("rank", "name"), [(None, "checkpoint_dir"), (0, "job")])
+def test_check_blames_the_checkpoint_folder_by_the_cause(rank, name):
+    line = events.line("verdict", text="train broke", cause="unshared").decode()
+    status = RunStatus("1", "", "failed", error="checkpoint_dir is no part of it")
+    probe, lines = Probe("train", {}, task="train"), [LogLine("train", "train", rank, line)]
+    assert [each.name for each in findings(probe, None, None, status, lines)] == [name]
 
 
 def test_a_warning_counts_once_with_or_without_its_label(monkeypatch):

@@ -9,7 +9,9 @@ from trainpool.checking.probe import PREFIX
 from trainpool.errors import listing
 from trainpool.ir.pipeline import Json
 from trainpool.results import Check, LogLine, RunStatus, TaskPlan, shape, size_text
+from trainpool.runtime.specs.verdict import UNSHARED
 from trainpool.targets.base import Target
+from trainpool.targets.events import parse
 
 _PORTS = (
     "The replicas must reach each other on any port. Check firewalls and NetworkPolicies, or set "
@@ -25,7 +27,8 @@ def findings(
     probe: Probe, plan: TaskPlan, target: Target, status: RunStatus, lines: list[LogLine]
 ) -> Iterator[Check]:
     """What was never reached is left out."""
-    said = [each.text for each in lines if each.task == probe.task and each.text.startswith(PREFIX)]
+    own_lines = [each for each in lines if each.task == probe.task]
+    said = [each.text for each in own_lines if each.text.startswith(PREFIX)]
     own = status.tasks.get(probe.task)
     facts: Json = json.loads(said[-1].removeprefix(PREFIX)) if said else {}
     facts = (own and own.outputs.get("Output")) or facts
@@ -35,7 +38,8 @@ def findings(
     if not (facts or has_ended_well):
         is_supply = probe.task not in errors and errors.keys() - {probe.collect}
         # The runtime itself refuses a folder that the replicas do not share.
-        name = "checkpoint_dir" if "checkpoint_dir" in error else "job"
+        events = (parse(each.text) for each in own_lines if each.rank is None)
+        name = "checkpoint_dir" if any(e and e.cause == UNSHARED for e in events) else "job"
         yield Check("code" if is_supply else name, False, error)
         return
     source = " and your source" if probe.take("source") else ""

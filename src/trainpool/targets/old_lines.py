@@ -20,7 +20,7 @@ _GONE = re.compile(r"((?:replica (\d{1,9})|a replica) is gone); (starting it aga
 _PREEMPTED = re.compile(r"(the job was preempted, .*?)\. (.*)")
 _CAUSES = {
     causes.STOPPED: r"\S+ was stopped(?: by \w+ on replica (\d{1,9}))?",
-    causes.REPLICA_LOST: r".*replica (\d{1,9}): the replica was lost",
+    causes.REPLICA_LOST: r".*replica (\d{1,9}): the (?:replica|machine) was lost",
     causes.PRIMARY_LOST: r".*the primary was lost()",
     causes.ABSENT: r"\S+ failed[^:]*: after \S+ s \(join_timeout\) it was still waiting for "
     r"(?:.*?\(not connected\)|the primary)()",

@@ -20,7 +20,7 @@ from ..ranks import rank_env
 from ..ranks.attempt import Attempt
 from ..ranks.failures import Failure
 from ..ranks.launchers import Launch
-from ..specs.verdict import ABSENT, PRIMARY_LOST, STOPPED, TIMEOUT, Verdict
+from ..specs.verdict import ABSENT, PRIMARY_LOST, STOPPED, TIMEOUT, UNSHARED, Verdict
 from ..specs.workload import Environment, ReplicaSpec
 from ..system import gpus, network, processes
 from ..system.channel import Channel, Message
@@ -235,7 +235,7 @@ class Replica:
                 f"it does not see the primary's files in {checkpoints['folder']}, so it could not "
                 "resume. Set checkpoint_dir to a disk that all replicas share, or remove it."
             )
-            self._leave(self._blame(text))
+            self._leave(replace(self._blame(text), cause=UNSHARED))
         if self._leaving or not (self._agent and self._environment and self._idle):
             self._tell("done", returned=[])
             return

@@ -59,11 +59,11 @@ def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None 
         verdict = Verdict(1, f"{task} failed: {error}")
     finally:
         shutil.rmtree(scratch or "", ignore_errors=True)
-    # Where a record is kept, its reader shows the report, once for all replicas.
-    if verdict.report and not record_dir:
-        report = verdict.report
-        write(2, events.with_words(report, "verdict", text=report, cause=verdict.cause))
-    elif record_dir and not verdict.rejoin:
+    if report := verdict.report:
+        # Where a record is kept, its reader shows the report, once for all replicas.
+        words = "" if record_dir else report
+        write(2, events.with_words(words, "verdict", text=report, cause=verdict.cause))
+    if record_dir and not verdict.rejoin:
         with contextlib.suppress(OSError):
             verdict.save(record_dir)
     # Threads may be blocked in a name lookup, and teardown only costs time.

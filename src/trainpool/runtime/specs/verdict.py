@@ -11,6 +11,8 @@ _FILE = "verdict.json"
 STOPPED, TIMEOUT, REPLICA_LOST, PRIMARY_LOST = "stopped", "timeout", "replica_lost", "primary_lost"
 # After join_timeout, a replica had not connected, or all had and one was still setting up.
 ABSENT, UNREADY = "absent", "unready"
+# A replica does not see the primary's checkpoint folder.
+UNSHARED = "unshared"
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def line(kind: str, **fields: Any) -> bytes:
 def with_words(words: str, kind: str, **fields: Any) -> bytes:
     """The event, and then the same for people. `echo` lets a reader know those lines."""
     # The words may quote what a user's program wrote.
-    shown = hidden_text(f"{words}\n".replace(f"\n{PREFIX}", f"\n {PREFIX}")).encode()
+    shown = hidden_text(words and f"{words}\n".replace(f"\n{PREFIX}", f"\n {PREFIX}")).encode()
     echo = [zlib.crc32(each) for each in shown.splitlines() if each.startswith(b"[trainpool] ")]
     return line(kind, **fields, echo=echo) + shown if _is_read else shown
 
