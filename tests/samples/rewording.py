@@ -11,7 +11,7 @@ REWORDED = {
     " was stopped": " got halted",
     " was lost": " went missing",
     "(join_timeout)": "[too late]",
-    "still waiting for": "yet to hear from",
+    "still waiting": "yet listening",
     "not connected": "away",
     "restarting all ranks": "once more",
     "[trainpool] warning: ": "[trainpool] mind: ",
