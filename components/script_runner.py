@@ -108,18 +108,15 @@ def _say_empty(is_given: bool, is_required: bool) -> None:
         if is_given
         else "pass {model} to the script as its output folder."
     )
-    text = (
-        f"{text} If it is to save none, pass require_model=False."
-        if is_required
-        else f"warning: {text}"
-    )
+    if is_required:
+        text += " If it is to save none, pass require_model=False."
     # Another rank may have saved it, so the runtime speaks only if every rank says this.
     if stem := os.environ.get("_TRAINPOOL_PROBE"):
-        Path(f"{stem}.empty").write_text(text)
+        Path(f"{stem}.empty").write_text(json.dumps([text, is_required]))
     elif is_required:
         sys.exit(text)
     else:
-        print(f"[trainpool] {text}")
+        print(f"[trainpool] warning: {text}")
 
 
 def _locate(start: list[str], own: str | None, unpacked: Path) -> tuple[list[str], Path | None]:

@@ -23,7 +23,8 @@ from trainpool.runtime.step import file_use, kept_files
 from trainpool.runtime.step.placeholders import Resolver
 from trainpool.runtime.step.project import SCRIPT, SOURCE
 from trainpool.runtime.step.workload import USED
-from trainpool.targets.execution import Execution, Running, warning_line, with_site_hook
+from trainpool.runtime.system import events
+from trainpool.targets.execution import Execution, Running, with_site_hook
 
 
 class Starter:
@@ -82,7 +83,7 @@ class Starter:
             home = self._folder.home
             execution = Execution(task, plan, given, command, record, home, output.write)
             verdict = self._wait_for(stack.enter_context(local.target.execute(execution)))
-        kept_files.gather(given["outputs"], lambda text: output.write(2, warning_line(text)))
+        kept_files.gather(given["outputs"], lambda text: output.write(2, events.warning(text)))
         if verdict.code == 0:
             return executor_io.read_outputs(task, given), verdict
         report = verdict.report

@@ -73,11 +73,6 @@ def on_this_machine(
         yield Supervisor(task.name, commands, str(record), execution.emit, restarts)
 
 
-def warning_line(text: str) -> bytes:
-    """For `emit`, as a replica would write it."""
-    return f"[trainpool] warning: {text}\n".encode(errors="replace")
-
-
 def with_site_hook(command: Command, folder: str) -> Command:
     path = site_hook.search_path(folder, command.env.get("PYTHONPATH"))
     return replace(command, env={**command.env, "PYTHONPATH": path})

@@ -17,7 +17,7 @@ from ..specs.task import Policy, pack, unpack
 from ..specs.topology import Topology, assigned_topology
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
-from ..system import processes
+from ..system import events, processes
 
 if TYPE_CHECKING:
     from ..step.checkpoint_dir import Training
@@ -79,6 +79,7 @@ class Script:
     def run_here(self, scratch: str) -> Verdict:
         if len(self.nprocs) == 1:
             return self.run_replica(Topology(), scratch)
+        events.mute()
         again = [*processes.module_command("entrypoints.script"), self.encode()]
         record_dir = os.environ.get(variables.RECORD_DIR, scratch)
         return run_replicas(self.name, again, self.nprocs, self.policy, record_dir)

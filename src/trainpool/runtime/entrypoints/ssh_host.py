@@ -23,7 +23,7 @@ from .. import variables
 from ..errors import Problem
 from ..group.supervisor import Command, Supervisor
 from ..step import install
-from ..system import network, processes, site_hook, transfer
+from ..system import events, network, processes, site_hook, transfer
 from ..system.logs import write
 
 # Whatever a login script printed before this is skipped.
@@ -143,6 +143,8 @@ class _Host:
     def _on_run(
         self, task: str, entry: str, arguments: list[str], env: Any, cwd: str, max_restarts: int
     ) -> None:
+        if entry == "script":
+            events.mute()
         if self._port:
             port = self._port.getsockname()[1]
             self._port.close()

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from .. import variables
-from ..specs.verdict import Verdict
-from ..system import processes
+from ..specs.verdict import REPLICA_LOST, Verdict
+from ..system import events, processes
 from ..system.countdown import CONCLUDE_S, Countdown
 from ..system.logs import Lines
 
@@ -123,7 +123,11 @@ class Supervisor:
             return False
         self._restarts_left[index] -= 1
         which = f"replica {index}" if self._alone else "a replica"
-        self._emit(2, f"[trainpool] {which} is gone; starting it again\n".encode())
+        text, action = f"{which} is gone", "starting it again"
+        replica = index if self._alone else None
+        facts = {"by": "supervisor", "cause": REPLICA_LOST, "replica": replica}
+        words = f"[trainpool] {text}; {action}"
+        self._emit(2, events.with_words(words, "restart", text=text, action=action, **facts))
         self._start(index)
         return True
 

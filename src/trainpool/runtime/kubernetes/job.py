@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import Problem
 from ..specs.task import Policy
-from ..system.logs import say
+from ..system.logs import say, warn
 from .api import Api, ApiError
 
 # A mapping {SLOT: name} in a manifest stands for a value that only the launcher step knows.
@@ -105,7 +105,7 @@ class TrainingJob:
             self._post(self._api.path("services"), fill(chosen["service"], values))
         say(f"created {chosen['title']} {self.name} in {self._api.namespace}")
         for warning in chosen.get("warnings", []):
-            say(f"warning: {warning}")
+            warn(warning)
         if self._request["queue"] and not is_suspended(made):
             say(
                 f"warning: no Kueue took the job, so it bypasses the queue {self._request['queue']}"
@@ -118,7 +118,7 @@ class TrainingJob:
                 self._api.call("DELETE", f"{path}?propagationPolicy=Background", patience_s=20)
             except ApiError as error:
                 if error.status not in (403, 404) or (path == self.path and error.status == 403):
-                    say(f"warning: cannot delete {path}: {error}. Its pods stop by themselves.")
+                    warn(f"cannot delete {path}: {error}. Its pods stop by themselves.")
 
     def outlive_pods(self, name: str = "") -> bool:
         """Wait for those of a deleted job, which hold the GPUs and the checkpoint folder."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from ..system.logs import say, write
+from ..system.logs import warn, write
 from ..system.processes import describe_exit, in_thread
 from .api import BROKEN, Api, ApiError
 from .obstacles import NEVER_PASSES_S, SELDOM_PASSES_S, Obstacle, told
@@ -139,7 +139,7 @@ class Pod:
             except (ApiError, *BROKEN) as error:
                 status = getattr(error, "status", 0)
                 if status == 403:
-                    say(f"warning: cannot read the log of {self.name}: {error}")
+                    warn(f"cannot read the log of {self.name}: {error}")
                     while not self.ended:
                         time.sleep(1)
                 if status in (403, 404) or self.gone:

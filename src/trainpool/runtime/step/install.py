@@ -15,7 +15,7 @@ from .. import variables
 from ..errors import Problem
 from ..specs.workload import Environment
 from ..system import processes
-from ..system.logs import Lines, say, write
+from ..system.logs import Lines, warn, write
 
 _DUMP = (
     "import json,os,sys\n"
@@ -118,7 +118,7 @@ def with_usable_network(environment: Environment) -> Environment:
         folders = own.get("LD_LIBRARY_PATH", "").split(":")
         is_there = any(os.path.exists(f"{folder}/libibverbs.so.1") for folder in folders)
         if not (is_there or find_library("ibverbs")):
-            say("warning: NCCL cannot use this machine's RDMA. Install libibverbs1 in the image.")
+            warn("NCCL cannot use this machine's RDMA. Install libibverbs1 in the image.")
             own["NCCL_NET"] = "Socket"
     return Environment(environment.python, own)
 

@@ -19,14 +19,12 @@ from ..specs.task import HIDDEN, PROJECT, RUN, TaskSpec
 from ..specs.topology import find_topology
 from ..specs.verdict import Verdict
 from ..specs.workload import Checkpoints, Environment
-from ..system import secrets
-from ..system.logs import say, warn, write
+from ..system import events, secrets
+from ..system.logs import warn, write
 from . import checkpoint_dir, checkpoint_key, file_use, install, kept_files, links, sameness
 from .placeholders import Resolver, artifact_path, artifacts_in, local_path
 from .project import Project, not_travelled
 
-# KFP's launcher logs a task's outputs, but not those that the task writes to files of their own.
-OUTPUT_FILE = "[trainpool] output "
 _LONGEST_LOGGED = 1 << 14
 # Beside the outputs of a local run's task, with the replica's number: the files that it used.
 USED = ".trainpool-used-"
@@ -92,7 +90,7 @@ class Step:
                 sourced = install.with_usable_network(install.source(script, environment))
                 environment = Environment(sourced.python, {**sourced.variables, **own})
             elif variables.RUN_DIR not in os.environ:
-                say(f"warning: {script} is missing, so NCCL will not use this machine's RDMA.")
+                warn(f"{script} is missing, so NCCL will not use this machine's RDMA.")
         environment = install.install(prelude, environment)
         for path, folder in project.requirements():
             install.install_file(path, folder, environment)
@@ -239,10 +237,11 @@ def secrets_from_environment(references: Collection[str]) -> dict[str, str]:
 
 
 def _log_output(name: str, path: str) -> None:
+    """KFP's launcher logs a task's outputs, but not those in files of their own."""
     with contextlib.suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
         text = file.read(_LONGEST_LOGGED)
         if len(text) < _LONGEST_LOGGED and secrets.hidden_text(text) == text:
-            write(2, f"{OUTPUT_FILE}{json.dumps({name: text})}\n".encode())
+            write(2, events.line("output", values={name: text}))
 
 
 def _remove(path: str) -> None:

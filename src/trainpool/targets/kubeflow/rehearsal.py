@@ -20,10 +20,10 @@ from trainpool.runtime.specs.task import TaskSpec, pack, unpack
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step.placeholders import artifacts_in, json_escape, local_path
 from trainpool.runtime.step.workload import parse_executor_input
-from trainpool.runtime.system import network, processes
+from trainpool.runtime.system import events, network, processes
 from trainpool.runtime.system.folders import is_under, merge
 from trainpool.targets import endpoints, mounts
-from trainpool.targets.execution import Execution, Running, on_this_machine, warning_line
+from trainpool.targets.execution import Execution, Running, on_this_machine
 from trainpool.targets.step_command import StepCommand
 
 
@@ -144,7 +144,7 @@ class _Job:
         relay.over = True
 
     def _warn(self, text: str) -> None:
-        self._execution.emit(2, warning_line(text))
+        self._execution.emit(2, events.warning(text))
 
     def _source(self, uri: str) -> str | None:
         """None for what is absent, or in the workspace, which all pods mount."""
