@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from trainpool.results import Plan, RunResult, RunStatus
     from trainpool.runs.handle import Run
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "InputError",
