@@ -7,7 +7,7 @@ import pytest
 
 from trainpool import components
 from trainpool.components.user_modules import imports_in
-from trainpool.packaging.component import archive_of, without_archives
+from trainpool.packaging.component import parts_of
 
 ROOT = Path(components.__file__).parent
 OURS = "trainpool/components/"
@@ -16,8 +16,8 @@ NOT_CALLED = {"llm/chat/shapes.py", "llm/chat/tokenizing.py"}
 
 
 def carried(component):
-    (ref,) = without_archives(component.component_spec.implementation.container.command, "")[1]
-    files = archive_of(ref, "").read()
+    (part,) = parts_of(component.component_spec.implementation.container.command, "")[1]
+    files = part.archive.read()
     return {name.removeprefix(OURS): files[name] for name in files if name.startswith(OURS)}
 
 
