@@ -1,5 +1,6 @@
 """Compiled pipelines of format 2 must open in every later release. Never write them again."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,10 @@ def test_a_compiled_file_runs_over_ssh(workplace):
         more = ["--set", f"ssh.ssh_config={cluster.start(2).config}", "--json"]
         done = cluster.trainpool("run", "ssh.yaml", "-c", "config.yaml", *more).ends_with(0)
     assert done.json["outputs"]["Output"] == released.OUTPUT
+
+
+def test_an_unfinished_run_is_read_and_its_checkpoint_is_resumed():
+    released.copy_here("v2_unfinished")
+    os.renames("runs", ".trainpool/runs")
+    assert "RuntimeError: preempted" in trainpool.get_run("1").status().error
+    assert trainpool.retry("1").outputs == {"Output": 3}

@@ -1,0 +1,1 @@
+distributed_training: {tasks: {train: {}}, launcher: direct, checkpoint_dir: saved}
