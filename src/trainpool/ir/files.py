@@ -1,6 +1,7 @@
 """Read and write compiled pipelines as YAML."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -21,9 +22,23 @@ _EXPECTED = "Give a .py file, package.module:function, or YAML that KFP v2 compi
 # As YAML defines them.
 _BREAK = r"[\n\r\x85\u2028\u2029]"
 _UNPRINTABLE = r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]"
+_tag_of = functools.lru_cache(4096)(yaml.resolver.Resolver().resolve)
 
 
 class _Dumper(_BaseDumper):  # type: ignore[misc]
+    """Writes no aliases. PyYAML's general way would take half the time of compiling."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return _tag_of(kind, value if kind is yaml.ScalarNode else None, implicit)
+
+    def represent_data(self, data: Any) -> Any:
+        if type(data) is str:
+            return yaml.ScalarNode("tag:yaml.org,2002:str", data)
+        if type(data) is dict:
+            pairs = [tuple(map(self.represent_data, pair)) for pair in sorted(data.items())]
+            return yaml.MappingNode("tag:yaml.org,2002:map", pairs, flow_style=False)
+        return super().represent_data(data)
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

@@ -1,5 +1,7 @@
 """The mark on a rewritten executor: what it was made for, so that it is never rewritten twice."""
 
+import functools
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +35,12 @@ class Mark:
         return f"v{FORMAT}:{self.target}:{pack(fields)}"
 
 
+@functools.lru_cache(16)
+def _unpacked(packed: str) -> str:
+    """As text, so that each reader gets a mark of its own."""
+    return json.dumps(unpack(packed))
+
+
 def read(task: Task) -> Mark | None:
     text = task.env.get(VARIABLE)
     if text is None:
@@ -46,7 +54,7 @@ def read(task: Task) -> Mark | None:
     target, _, packed = rest.partition(":")
     try:
         TARGETS.index(target)
-        fields = unpack(packed)
+        fields = json.loads(_unpacked(packed))
         if version == "v1":
             fields["packages"] = requirements(fields.pop("prelude") or "")
         return Mark(target, **fields)

@@ -1,5 +1,6 @@
 """Tasks that were rewritten already: show their plan, and refuse config that contradicts it."""
 
+import functools
 from collections.abc import Container, Mapping
 from dataclasses import asdict
 
@@ -18,12 +19,14 @@ from trainpool.runtime.step.install import requirements, split_prelude
 _NOT_KEPT = ("name", "path", "origins", "notes", "warnings")
 # Each execution repeats the mark, and most tasks have neither.
 _KEPT_IF_SET = ("workers_parameter", "fallbacks")
+# Most tasks have the same install script, and shlex is slow.
+_packages_of = functools.lru_cache(16)(requirements)
 
 
 def make_mark(decision: Decision, target: str, containers: list[Json]) -> Mark:
     plan = {key: value for key, value in asdict(decision.summary()).items() if key not in _NOT_KEPT}
     prelude, _ = split_prelude(decision.task.command)
-    packages = requirements(prelude or "")
+    packages = list(_packages_of(prelude or ""))
     plan = {key: value for key, value in plan.items() if value or key not in _KEPT_IF_SET}
     plan["values"] = decision.values
     return Mark(target, plan, decision.task.tags, packages, containers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import json
 import zlib
 from dataclasses import dataclass, field, replace
@@ -104,7 +105,12 @@ class TaskSpec:
 
 def pack(value: Any) -> str:
     """Encode a value as text that no shell, platform or placeholder pass will alter."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return _compressed(json.dumps(value, sort_keys=True, separators=(",", ":")))
+
+
+# A job's pools, and most tasks' marks, have the same.
+@functools.lru_cache(16)
+def _compressed(text: str) -> str:
     return as_text(zlib.compress(text.encode(), 9))
 
 
