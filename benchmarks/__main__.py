@@ -38,7 +38,8 @@ GROUPS = {
     "logs": runs.following,
     "wait": runs.waiting,
     "metrics": runs.metrics,
-    "watching": watching.cost,
+    "watching": lambda: watching.cost("watching", "the ranks are watched"),
+    "checks": lambda: watching.cost("checks", "files and exchanges are checked"),
     "slow-rank": watching.slow_rank,
     "even-ranks": watching.even_ranks,
 }

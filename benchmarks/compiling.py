@@ -82,5 +82,5 @@ def local_run() -> Iterator[str]:
     )
     found = medians({"ours": ours, "stock": theirs}, 3 * RUNS)
     yield row(
-        "Three local tasks, none selected", found["ours"], "stock kfp.local", found["stock"], 1.1
+        "Three local tasks, none selected", found["ours"], "stock kfp.local", found["stock"], 1
     )

@@ -72,7 +72,7 @@ def start_to_exit() -> Iterator[str]:
 
         found = medians({name: seconds(joins, command) for name, command in commands.items()})
         what, held = f"`launch`, start to exit, {size} ranks", size == 2
-        yield row(what, found["ours"], "torchrun", found["torchrun"], 0.9 * held)
+        yield row(what, found["ours"], "torchrun", found["torchrun"], 0.8 if held else 0)
         for peer in list(commands)[2:]:
             yield row("The same", found["ours"], peer, found[peer])
         # These two differ by less than single runs do, so they get more.
@@ -84,7 +84,7 @@ def start_to_exit() -> Iterator[str]:
             found["direct"],
             "bare processes",
             found["bare"],
-            1.1 * held,
+            1.1 if held else 0,
         )
 
 

@@ -15,14 +15,14 @@ PACED = [OURS / "trainpool", "launch", "--replicas=2", "--nproc-per-node=2", PRO
 NAMED = re.compile(r"warning: rank (\d+) .* holds the others up")
 
 
-def cost() -> Iterator[str]:
+def cost(of: str, what: str) -> Iterator[str]:
     def ratio() -> float:
         program = PROGRAMS / "in_turns.py"
-        said = output(OURS / "trainpool", "launch", "--nproc-per-node=2", program, "watching")
+        said = output(OURS / "trainpool", "launch", "--nproc-per-node=2", program, of)
         return figures(said, "ratio")[0]
 
     found = medians({"ratio": ratio})["ratio"]
-    yield row("Throughput while the ranks are watched", 100 * found, "not watched", 100, -0.99, "%")
+    yield row(f"Throughput while {what}", 100 * found, "without", 100, -0.99, "%")
 
 
 def slow_rank() -> Iterator[str]:

@@ -8,6 +8,9 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_pre_hooks as step_hooks
+
+from trainpool.runtime.step import file_use
 
 TURNS, STEPS = 100, 10
 
@@ -17,14 +20,25 @@ layers = (layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(512, 256)
 (sampling,) = (finder.sampling for finder in sys.meta_path if hasattr(finder, "sampling"))
+events, hooks = file_use._EVENTS, dict(step_hooks)
+if sys.argv[1] == "checks":
+    file_use.start("used", [], {os.getcwd(): {"left-out": "remedy"}})
 
 
 def turn(model: torch.nn.Module, is_on: bool) -> float:
     # The probe's thread sleeps for as long as its lock is held.
     if is_paused := sys.argv[1] == "watching" and not is_on:
         sampling.acquire()
+    if sys.argv[1] == "checks":
+        file_use._EVENTS = events if is_on else set()
+        step_hooks.clear()
+        step_hooks.update(hooks if is_on else {})
     since = time.perf_counter()
     for step in range(STEPS):
+        # As a data loader would.
+        for _ in range(8 if sys.argv[1] == "checks" else 0):
+            with open(__file__, "rb") as file:
+                file.read()
         loss = model(batch).square().mean()
         loss.backward()
         optimizer.step()

@@ -212,8 +212,12 @@ def test_a_model_that_sees_ahead_is_no_success():
 
 
 def test_an_image_with_no_compiler_still_trains(monkeypatch, capsys):
-    from torch._inductor import config
+    import torch
+    from torch._inductor import config, utils
 
+    # An earlier test of this process may have compiled the same function.
+    torch.compiler.reset()
+    utils.clear_caches()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("cache"))
     monkeypatch.setattr(config.cpp, "cxx", (None, "no-such-compiler"))
     assert loss_of(trained(save("llama"), compile="on", **STEPS))

@@ -101,7 +101,7 @@ def test_the_cache_follows_the_source_and_the_variables():
 
 
 def test_a_retry_resumes_at_another_size_with_the_runs_own_settings(monkeypatch):
-    token = {"hf_token": "hf_" + "x" * 20}
+    token = {"hf_token": "hf_" + "madeUp12" * 3}
     fail(monkeypatch, lambda: trainpool.run("p.py", None, {"steps": 9, **token}))
     with pytest.raises(InputError, match=r"Add --param hf_token=\.\.\."):
         trainpool.retry("last")

@@ -10,7 +10,7 @@ CLAIM = """\
 import fcntl, os, time
 from trainpool.runtime.step.checkpoint_dir import Key, Training, claims
 fcntl.flock, claims._machine = lambda *_: None, os.getpid
-print("has", Training("", Key("saved", "saved", {}), {}, "run", "execution").checkpoints.folder + ".", flush=True)
+print("has", Training("", Key("saved", "saved", {}), {}, "run", "execution", "log").checkpoints.folder + ".", flush=True)
 time.sleep(600)
 """
 

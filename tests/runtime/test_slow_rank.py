@@ -82,4 +82,4 @@ def test_overlapping_collectives_are_judged_by_the_strict_count():
 def test_a_slow_machine_among_many_gets_one_warning(capfd):
     shares = [0.05 if 16 <= rank < 24 else 0.3 for rank in range(256)]
     assert watch([(shares, True)] * 80, [8] * 32) in range(16, 24)
-    assert re.findall(r"replica \d+", capfd.readouterr().err) == ["replica 2"]
+    assert re.findall(r"warning: rank \d+ \((replica \d+)", capfd.readouterr().err) == ["replica 2"]

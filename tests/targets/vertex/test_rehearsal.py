@@ -43,7 +43,7 @@ def test_a_model_that_vertex_would_lose_fails_the_rehearsal(code, block, monkeyp
     Path("source").mkdir()
     Path("source/a.py").touch()
     monkeypatch.setenv("TMPDIR", os.getcwd())
-    with pytest.raises(trainpool.RunFailed, match='gs:/b/out/model/model.pt.*vanish.*"/gcs/"'):
+    with pytest.raises(trainpool.RunFailed, match='gs:/b/out/model/model.pt.*would lose.*"/gcs/"'):
         rehearse(code, **block)
 
 
