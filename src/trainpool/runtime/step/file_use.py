@@ -113,6 +113,8 @@ class _Watcher:
             *([] if os.getcwd().startswith(caches) else [caches]),
         )
         self._seen: set[tuple[str, str]] = set()
+        # A data loader opens the same files in every epoch.
+        self._opened: set[str] = set()
         self._busy: set[int] = set()
         # A left-out file that the code has made itself is no longer the project's.
         self._replaced: set[str] = set()
@@ -121,7 +123,11 @@ class _Watcher:
     def on_event(self, event: str, args: Any) -> None:
         if event == "open":
             is_new = args[2] & (os.O_CREAT | os.O_WRONLY)
-            self.on(self._written if is_new else self._read, args[0])
+            if is_new or type(args[0]) is not str or args[0] not in self._opened:
+                self.on(self._written if is_new else self._read, args[0])
+                is_fixed = type(args[0]) is str and args[0].startswith("/") and not is_new
+                if is_fixed and len(self._opened) < _MOST_FILES:
+                    self._opened.add(args[0])
         elif event in _CHANGES:
             # shutil.rmtree gives bare names, which are not those in the working directory.
             if args[-1] == -1:
