@@ -55,7 +55,8 @@ def compiled(objective: Any, wanted: str, tokens: float, group: Group) -> Iterat
 
 def _failure(device: Any) -> str:
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+        with torch._dynamo.config.patch(suppress_errors=False):
+            torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # Each missing tool has an error of its own.
         return str(error).strip().partition("\n")[0][:200] + " Does the image have gcc and g++?"
     return ""
