@@ -103,3 +103,5 @@ def evaluate_digits(
 
 # Configs and results know its task by this name, as they know `train_digits` by `train`.
 evaluate_digits.name = evaluate_digits.component_spec.name = "evaluate"
+# The image refuses KFP's pip install without this.
+evaluate_digits.component_spec.implementation.container.env = {"PIP_BREAK_SYSTEM_PACKAGES": "1"}

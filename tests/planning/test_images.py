@@ -63,3 +63,9 @@ def test_the_default_image_has_the_tested_torch_and_runs_on_its_gpus(pool, cuda)
     (tested,) = re.findall("torch==(.*)", (ROOT / "constraints.txt").read_text())
     assert task.image == image(tested, cuda)
     assert not [text for text in task.warnings if "pytorch" in text]
+
+
+@pytest.mark.parametrize("name", ["digits", "script", "starter", "classify", "finetune"])
+def test_pip_can_install_in_every_step_of_the_bundled_pipelines(name):
+    plan = trainpool.plan(ROOT / "pipelines" / f"{name}.py", {"target": "kubeflow"})
+    assert not [note for note in plan.notes if "PEP 668" in note]
