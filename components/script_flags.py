@@ -10,7 +10,7 @@ from pathlib import Path
 
 def false_as(name: str, files: Iterable[Path]) -> set[str]:
     """What each declaration needs: "" for no flag, a flag, "bool" for `type=bool`, or "?"."""
-    flags = {f"--{name}", f"--{name.replace('_', '-')}"}
+    flags = _flags(name)
     found = set()
     for call in _calls(files, name.split("_")[0]):
         options = {each.arg: ast.unparse(each.value) for each in call.keywords}
@@ -26,13 +26,17 @@ def false_as(name: str, files: Iterable[Path]) -> set[str]:
 
 def has_items_by_default(name: str, files: Iterable[Path]) -> bool:
     """Then to pass no flag for an empty list would leave the script those items."""
-    flags = {f"--{name}", f"--{name.replace('_', '-')}"}
+    flags = _flags(name)
     return any(
         option.arg == "default" and ast.unparse(option.value) not in ("None", "[]", "()")
         for call in _calls(files, name.split("_")[0])
         if any(isinstance(each, ast.Constant) and each.value in flags for each in call.args)
         for option in call.keywords
     )
+
+
+def _flags(name: str) -> set[str]:
+    return {f"--{name}", f"--{name.replace('_', '-')}"}
 
 
 def _spelling(flag: str, function: str, options: dict[str | None, str]) -> str:

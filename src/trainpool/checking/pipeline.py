@@ -17,6 +17,7 @@ from trainpool.config.reader import KeyPath
 from trainpool.config.settings import PRESENT, Setting, needed
 from trainpool.errors import InputError
 from trainpool.ir import loading, mark
+from trainpool.ir.graph import CHANNEL
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.planning import selection
 from trainpool.planning.decide import as_json, for_target
@@ -101,9 +102,7 @@ def _fixed(value: Any, parameters: Json) -> Any:
     if "taskOutputParameter" in value:
         raise LookupError
     if name := value.get("componentInputParameter"):
-        constant = {
-            "runtimeValue": {"constant": parameters[name.removeprefix("pipelinechannel--")]}
-        }
+        constant = {"runtimeValue": {"constant": parameters[name.removeprefix(CHANNEL)]}}
         value = {key: item for key, item in value.items() if item != name} or constant
     # An entry of `env` or a mount goes as a whole, and anything else key by key.
     is_whole = bool(value.keys() & {"name", "mountPath", "keyToEnv"})

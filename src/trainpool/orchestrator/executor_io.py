@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainpool.errors import TrainpoolError
+from trainpool.ir.graph import CHANNEL
 from trainpool.ir.parameters import is_required
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import Artifact
@@ -93,7 +94,7 @@ def _check_none(task: Task, arguments: Mapping[str, Any]) -> None:
     """An input that is None is left out, which only an optional one can be."""
     bound = task.spec.get("inputs", {}).get("parameters", {})
     for name in (name for name in bound if name in arguments and arguments[name] is None):
-        source = bound[name].get("componentInputParameter", name).removeprefix("pipelinechannel--")
+        source = bound[name].get("componentInputParameter", name).removeprefix(CHANNEL)
         if name in task.inputs and is_required(task.inputs[name]):
             problem = f"its input {name} needs a value, and {source} is None"
         elif f"parameters['{name}']" in json.dumps(bound, ensure_ascii=False):
