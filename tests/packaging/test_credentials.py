@@ -195,6 +195,23 @@ def test_a_secret_is_hidden_wherever_a_stream_is_cut():
         secrets._FORMS.clear()
 
 
+@pytest.mark.parametrize("user", ["", "a:", "ab:", "abc:"])
+def test_a_secret_is_hidden_in_base64(user):
+    forms = secrets.forms_of(["madeup-1234-secret"])
+    header = base64.b64encode(f"{user}madeup-1234-secret".encode())
+    assert len(secrets.hidden(header, forms).replace(b"***", b"")) <= 12 < len(header)
+
+
+def test_a_short_secret_is_hidden_as_a_word_and_alters_no_path(monkeypatch):
+    monkeypatch.setattr(secrets, "_WORDS", set())
+    secrets.hide(["r00t", "1"])
+    text = "me:r00t@db 'r00t' /r00t/a r00t.txt r00ts 1"
+    assert secrets.hidden_text(text) == "me:***@db '***' /r00t/a r00t.txt r00ts 1"
+    for cut in range(10):
+        hider = secrets.Hider()
+        assert hider.feed(b"is r00t.\n"[:cut]) + hider.feed(b"is r00t.\n"[cut:]) == b"is ***.\n"
+
+
 def test_the_replica_hides_a_secret_from_the_console_and_every_file():
     block = {"replicas": 2, "launcher": "direct", "secret_env": {"KEY": "key"}}
     Path("trainpool.yaml").write_text(json.dumps(config(**block)))
