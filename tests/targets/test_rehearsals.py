@@ -40,16 +40,22 @@ open({written!r}, "w").close()
 (model / "both").write_text(rank)
 """
 CLIENTS = """
-import boto3
+import boto3, requests
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 
+own = os.environ["STORE"]
 s3 = boto3.client("s3", "us-east-1", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
 blob = storage.Client("test", AnonymousCredentials()).bucket("b").blob("model")
 uploads = [
     lambda: boto3.client("s3", "us-east-1").put_object(Bucket="b", Key="model", Body=b"x"),
     lambda: s3.put_object(Bucket="b", Key="model", Body=bytes(1 << 21)),
     lambda: blob.upload_from_string("x"),
+    lambda: boto3.client("s3", "us-east-1", endpoint_url=own).put_object(Bucket="b", Key="model"),
+    lambda: storage.Client("test", AnonymousCredentials(), client_options={"api_endpoint": own})
+    .bucket("b").blob("model").upload_from_string("x"),
+    # As Azure's client sends it.
+    lambda: requests.put(f"{own}/b/model", b"x", headers={"x-ms-version": "2025-01-05"}),
 ]
 for upload in uploads:
     try:
@@ -190,11 +196,11 @@ def test_storage_clients_reach_no_bucket_although_they_have_credentials(target, 
         threading.Thread(target=real.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{real.server_port}"
         keys = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret"}
-        env = {"AWS_ENDPOINT_URL": url, "STORAGE_EMULATOR_HOST": url}
+        env = {"AWS_ENDPOINT_URL": url, "STORAGE_EMULATOR_HOST": url, "STORE": url}
         secrets = dict.fromkeys(keys, "store/key" if target == "kubeflow" else "key")
         compile_for(target, env=env, secret_env=secrets, **block)
         run = host.wrap([sys.executable, *command(f"if rank == '0': exec({CLIENTS!r})")])
         said = Started(run, {**keys, "no_proxy": "127.0.0.1"}).ends_with(0).output
         real.shutdown()
     assert not requests
-    assert sum("rehearsal reaches no bucket" in line for line in said.splitlines()) == 3
+    assert sum("rehearsal reaches no bucket" in line for line in said.splitlines()) == 6

@@ -1,6 +1,7 @@
 """Keep a rehearsal's storage clients from real buckets, whatever credentials it was given.
 
-Their variables lead them to a server on loopback, which refuses every request and says why.
+Their variables lead them to a server on loopback, which refuses every request and says why. A
+client that has an endpoint of its own is stopped as it sends a request to write.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainpool.runtime.system import network
+from trainpool.runtime.system import network, site_hook
 from trainpool.runtime.system.processes import in_thread
 
 # JSON, for the bundled components: a folder that takes the place of `export_uri`, and the
@@ -32,6 +33,21 @@ _REFUSAL = (
     "A trainpool rehearsal reaches no bucket. Use the task's inputs and outputs, or on Vertex "
     "the path /gcs/BUCKET. To use the real bucket, run or submit the pipeline's source."
 )
+# The requests of S3's, Azure's and Google's clients, and to a signed URL.
+_WRITE = (
+    rb"(?is)(PUT|POST|PATCH|DELETE) .{0,8192}?"
+    rb"(\r\nx-amz-content-sha256:|\r\nx-ms-version:|/storage/v1/|x-(amz|goog)-signature=)"
+)
+_GUARD = """\
+import sys
+def start(write, refusal):
+    def guard(event, arguments):
+        if event == "http.client.send" and isinstance(arguments[1], bytes):
+            import re
+            if re.match(write, arguments[1]):
+                raise RuntimeError(refusal)
+    sys.addaudithook(guard)
+"""
 
 
 def drop_endpoints(spec: dict[str, Any]) -> None:
@@ -50,6 +66,8 @@ def leading_to(address: str, env: Mapping[str, str], export: Path) -> dict[str, 
     usual = os.path.expanduser("~/.config/gcloud/application_default_credentials.json")
     if _GOOGLES not in env and os.path.isfile(login := os.environ.get(_GOOGLES, usual)):
         reading[_GOOGLES] = os.path.abspath(login)
+    guard = site_hook.install(str(export.with_name(".bucket-site")), _GUARD, _WRITE, _REFUSAL)
+    own["PYTHONPATH"] = site_hook.search_path(guard, env.get("PYTHONPATH"))
     return {**env, **own, REHEARSAL: json.dumps({"export": str(export), "reading": reading})}
 
 
