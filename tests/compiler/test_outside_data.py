@@ -96,15 +96,23 @@ def test_a_task_whose_cache_the_user_turned_off_keeps_it_off():
     [
         ({"a.py": "rows = read('gs://' + bucket)"}, False),
         ({"a.py": "", "conf/data.yaml": "path: /gcs/b/latest"}, False),
+        ({"a.py": "def rows():\n    from google.cloud import bigquery"}, False),
+        ({"a.py": "import numpy as np, psycopg2"}, False),
+        ({"a.py": "from sklearn import datasets\nimport requests_of_mine\n# import boto3"}, True),
         ({"a.py": "# See https://a.invalid\ninit('env://')", "README.md": "gs://b"}, True),
     ],
 )
-def test_a_uri_in_the_source_counts(files, is_cached):
+def test_a_uri_or_a_client_in_the_source_counts(files, is_cached):
     write_files("source", files)
     settings = config("kubeflow", source="source", replicas=2)
     for component in (simple, script_component("source/a.py", "source")):
         trainpool.compile(component, settings, "p.yaml")
         assert uncached(loading.load("p.yaml")[0]) == (set() if is_cached else {"train"})
+
+
+def test_a_task_that_logs_in_somewhere_counts():
+    trainpool.compile(simple, config("kubeflow", secret_env={"PASSWORD": "db/key"}), "p.yaml")
+    assert uncached(loading.load("p.yaml")[0]) == {"train"}
 
 
 def test_a_plain_task_counts_in_a_file_only_if_it_is_selected():

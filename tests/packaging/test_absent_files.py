@@ -19,6 +19,8 @@ IGNORED = {
     "meta.pkl": "24",
     "local_settings.py": "",
     "shards/a.bin": "",
+    "splits/extra/a.bin": "",
+    "notes/.draft": "",
     "named/by.exclude": "",
     "lightning_logs/version_0/hparams.yaml": "",
     "build/p.yaml": "# PIPELINE DEFINITION",
@@ -55,6 +57,11 @@ def refusal(code):
         ("import local_settings", "local_settings.py"),
         ("glob.glob('shards/*.bin')", "shards/a.bin"),
         ("list(pathlib.Path('.').glob('shards/*.bin'))", "shards/a.bin"),
+        ("glob.glob('shards/*')", "shards/a.bin"),
+        ("os.listdir('.'); os.listdir('shards')", "shards/a.bin"),
+        ("list(os.walk('shards'))", "shards/a.bin"),
+        ("list(pathlib.Path('shards').iterdir())", "shards/a.bin"),
+        ("os.listdir('splits')", "splits/extra/a.bin"),
     ],
 )
 def test_each_way_of_looking_stops(code, name):
@@ -63,15 +70,32 @@ def test_each_way_of_looking_stops(code, name):
 
 
 def test_what_is_known_to_be_absent_or_is_the_codes_own_stops_nothing():
-    names = [*list(IGNORED)[3:], "shards", "never/was.txt"]
+    names = [*list(IGNORED)[5:], "shards", "never/was.txt"]
     own = "open('b', 'w'); shutil.copy('b', 'meta.pkl'); os.remove('meta.pkl'); open('meta.pkl')"
     own = f"pathlib.Path('meta.pkl').resolve(); {own}"
     assert not refusal(f"list(map(os.path.exists, {names})); glob.glob('**/*.py'); {own}")
 
 
-def test_a_folder_too_large_to_list_stands_for_its_files():
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.listdir(); glob.glob('*'); glob.glob('notes/*'); glob.glob('shards/*.py')",
+        "os.makedirs('shards', exist_ok=True); os.listdir('shards'); glob.glob('shards/*')",
+        "os.system('mkdir shards'); list(os.walk('.'))",
+        "os.system('mkdir shards'); shutil.copytree('shards', '../snapshot')",
+    ],
+)
+def test_to_list_the_whole_project_or_its_own_output_stops_nothing(code):
+    assert not refusal(f"{code}; os.mkdir('../done')") and os.path.isdir("done")
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [("os.path.isfile('many/7.jpg')", "many/7.jpg"), ("glob.glob('many/*.jpg')", "many/")],
+)
+def test_a_folder_too_large_to_list_stands_for_its_files(code, name):
     write_files("source/many", {f"{number}.jpg": "" for number in range(1001)})
-    assert "looks for many/7.jpg" in refusal("os.path.isfile('many/7.jpg')")
+    assert f"looks for {name} of" in refusal(code)
 
 
 FIT = """\

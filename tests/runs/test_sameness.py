@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -88,6 +89,36 @@ def test_a_full_log_takes_no_more_reads_and_still_the_writes():
     found = used("open('flag'); open('rows.txt'); open('out', 'w')")
     assert found.is_in_doubt and found.has(os.path.abspath("out"))
     assert os.path.abspath("rows.txt") not in found.read
+
+
+CONNECT = "import socket\ndef get(port): socket.create_connection(('127.0.0.1', port))"
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_data"),
+    [
+        ("import pymysql; pymysql.get({})", True),
+        ("import wandb; wandb.get({})", False),
+        ("import huggingface_hub; huggingface_hub.get({})", False),
+        ("import datasets; datasets.load({})", True),
+        ("import pymysql, wandb; wandb.call(lambda: pymysql.get({}))", True),
+        ("import psycopg2", True),
+    ],
+)
+def test_a_connection_counts_unless_it_is_for_logs_or_a_base_model(code, is_data, port):
+    """Only the names of these packages matter."""
+    libraries = dict.fromkeys(("pymysql.py", "huggingface_hub.py", "psycopg2.py"), CONNECT)
+    libraries["wandb.py"] = f"{CONNECT}\ndef call(function): function()"
+    libraries["datasets.py"] = "import huggingface_hub\ndef load(port): huggingface_hub.get(port)"
+    write_files("../site-packages", libraries)
+    found = used(f"sys.path.insert(0, os.path.abspath('../site-packages')); {code.format(port)}")
+    assert bool(found.outside) == is_data
 
 
 def training(run, **values):
@@ -241,6 +272,21 @@ def test_behind_a_uri_only_the_runs_own_retries_resume():
     fail(SAVING, data="s3://bucket/latest")
     assert step(SAVING, data="s3://bucket/latest") == "1"
     assert trainpool.retry("1", SAVING, pipeline=train).outputs["Output"] == "2"
+
+
+def test_what_a_service_gave_is_the_same_only_for_a_retry(port):
+    Path("src/net.py").write_text(
+        f"{CONNECT}\nget({port})\nimport os, sys\nopen(sys.argv[1] + '/n', 'a').write('.')\n"
+        f"sys.exit(os.path.exists({os.path.abspath('flag')!r}))"
+    )
+    script = script_component("net.py", "src", args=["{checkpoints}"])
+    for _ in range(2):
+        with pytest.raises(trainpool.RunFailed):
+            trainpool.run(script, SAVING)
+    os.remove("flag")
+    trainpool.retry("1", SAVING, pipeline=script)
+    assert [path.read_text() for path in sorted(Path("saved").rglob("n"))] == ["..", "."]
+    assert not any(trainpool.run(script, PLAIN, cache=True).tasks["train"].cached for _ in range(2))
 
 
 @pytest.mark.parametrize("settings", [PLAIN, SAVING])

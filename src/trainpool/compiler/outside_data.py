@@ -14,6 +14,7 @@ from trainpool.packaging.component import without_archives
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step.install import split_prelude
 from trainpool.runtime.step.project import COMPONENT, SETTINGS
+from trainpool.runtime.step.sameness import DRIVERS
 from trainpool.targets.retrying import checkpoint_dir
 
 _TEXT_TYPES = ("STRING", "LIST", "STRUCT")
@@ -21,6 +22,15 @@ _TEXT_TYPES = ("STRING", "LIST", "STRUCT")
 _CHOICES = ("schedule", "strategy", "precision", "report_to")
 # Not the places where torch's ranks meet.
 _PLACE = re.compile(r"/gcs/|/mnt/nfs/|://(?<!env://)(?<!tcp://)(?!localhost|127\.)")
+# Clients of databases, stores and web services, which take names that are no URIs.
+_CLIENTS = (
+    *DRIVERS,
+    *("pymysql", "sqlalchemy", "pymongo", "redis", "snowflake", "databricks", "pyspark", "trino"),
+    *("feast", "boto3", "minio", "azure", "google.cloud", "pandas_gbq", "bigframes", "datasets"),
+    *("requests", "httpx", "aiohttp", "urllib.request"),
+)
+_IMPORT = re.compile(rf"(?m)^[ \t]*(from|import) ([\w. ]+, *)*({'|'.join(_CLIENTS)})\b")
+_MOUNTS = {"pvcMount", "secretAsEnv", "secretAsVolume"}
 _CODE = re.compile(r"(?!trainpool(_runtime)?/|\.|pyproject).*\.(py|sh|ya?ml|json|toml|cfg|ini|gin)")
 _SEARCHED_BYTES = 1 << 20
 
@@ -31,7 +41,7 @@ def in_containers(pipeline: Pipeline) -> set[str]:
     for task in (task for task in pipeline.tasks if task.container and not mark.read(task)):
         command = split_prelude(without_archives(task.command, f"task {task.path}")[0])[1]
         has_path = any("/" in value for value in task.env.values())
-        if has_path or "pvcMount" in task.kubernetes or any(map(_names_a_place, command)):
+        if has_path or _MOUNTS & task.kubernetes.keys() or any(map(_names_a_place, command)):
             found.add(task.path)
     return found
 
@@ -67,6 +77,7 @@ def tasks(
             task.path in known
             or any("/" in text or "{{$" in text for text in _texts(task, given, settings or {}))
             or _takes_an_import(task)
+            or _has_a_secret(task)
             or any(has_place(r.archive) for r in routes if r.archive and task.path in r.tasks)
         ):
             yield task
@@ -77,9 +88,15 @@ def _is_users(task: Task) -> bool:
     return bool(task.container) and not (is_platforms or archives.is_added(task))
 
 
+def _has_a_secret(task: Task) -> bool:
+    """It logs in somewhere."""
+    marked = mark.read(task)
+    return bool(marked and any(key.startswith("secret_env.") for key in marked.plan["settings"]))
+
+
 def _names_a_place(code: str) -> bool:
-    """Outside a comment."""
-    return any(
+    """Or imports a client. Outside a comment."""
+    return bool(_IMPORT.search(code)) or any(
         "#" not in code[code.rfind("\n", 0, found.start()) + 1 : found.start()]
         for found in _PLACE.finditer(code)
     )

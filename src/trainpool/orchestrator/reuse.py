@@ -59,6 +59,7 @@ def concluded(
         log.unlink(missing_ok=True)
     own = [name for name, value in _own(task, arguments).items() if used.wrote_to(value)]
     doubts = [f"what {name} names" for name in own if before.files.get(name)]
+    doubts += used.outside[:1]
     if used.is_in_doubt:
         doubts.append("a file that it read")
     users = _users(used.read)

@@ -67,8 +67,9 @@ class Training:
         self._at_start = {"behind": old.get("behind", self._behind), "read": old.get("read", {})}
         self._fields: dict[str, Any] = {"version": _FORMAT, "key": key.name, "parts": key.parts}
         self._fields.update(self._at_start)
-        # The formats that its compiled libraries read, those searched for, and the files found.
-        for name in ("formats", "searched", "reached"):
+        # The formats that its compiled libraries read, those searched for, the files found, and
+        # what came from a database or a web service.
+        for name in ("formats", "searched", "reached", "outside"):
             self._fields[name] = old.get(name, {} if name == "reached" else [])
         self._reach, self._since = reach or Reach("", os.getcwd(), own=[home]), time.time()
         self._log, self._noted_bytes, self._is_held = log, 0, True
@@ -108,6 +109,7 @@ class Training:
             behind={name: state for name, state in behind.items() if name not in own},
             read={path: state for path, state in read.items() if not used.has(path)},
             formats=sorted({*self._fields["formats"], *endings_of(used)}),
+            outside=self._fields["outside"] or used.outside[:1],
         )
 
     def _search(self) -> None:
@@ -187,6 +189,7 @@ class Training:
         doubts = [
             f"what {n.strip()} names" for n, state in self._behind.items() if state == UNKNOWN
         ]
+        doubts += old.get("outside", [])
         if not set(old.get("formats", [])) <= set(old.get("searched", [])):
             doubts.append("a file that a compiled library read")
         if doubts and not is_same_run:

@@ -1,4 +1,4 @@
-"""See, from inside a task's Pythons, which files its code looks for, reads and writes.
+"""See, from inside a task's Pythons, which files and services its code uses.
 
 `install` makes a site hook of this file, so at the start it imports nothing that Python has not
 loaded already.
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # How a file is known: by its being there, its bytes, its size and time, or a folder's names.
 THERE, BYTES, TIME, NAMES = "there", "bytes", "time", "names"
-WRITTEN, UNKNOWN = "written", "unknown"
+WRITTEN, SERVICE, UNKNOWN = "written", "service", "unknown"
 REFUSAL = "refusal"
 # For each process. Past the first two, files are known by their sizes and times.
 _HASHED_BYTES, _HASHED_FILES, _MOST_FILES = 16 << 20, 1000, 20_000
@@ -32,7 +32,16 @@ _CHANGES = {"os.mkdir": 0, "os.remove": 0, "os.rename": 1, "os.link": 1}
 _EVENTS = {
     *(*_CHANGES, "open", "os.truncate", "os.listdir", "os.scandir", "sqlite3.connect"),
     *("subprocess.Popen", "os.exec", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"),
+    "socket.connect",
 }
+# What these connect to has logs, other ranks, packages, a base model or files with checksums.
+_NO_DATA = (
+    *("mlflow.", "wandb.", "comet_ml.", "neptune.", "clearml.", "aim.", "sentry_sdk.", "debugpy."),
+    *("google.auth.", "google.cloud.aiplatform.", "xgboost.", "pip.", "huggingface_hub."),
+    *("torch.hub.", "torchvision.", "sklearn.", "tiktoken."),
+)
+# Data comes from the Hub too, but this request is sent for local files as well.
+_NO_DATASET = "datasets.load.increase_load_count"
 
 
 def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]) -> str:
@@ -77,6 +86,20 @@ def state_of(path: str, kind: str) -> str:
         return ""
 
 
+def _library_calls() -> list[str]:
+    """The functions, by their full names, through which the task's own code has come here."""
+    frame: Any = sys._getframe()
+    standard, calls = ("<frozen ", os.path.dirname(os.__file__)), []
+    while frame:
+        code = frame.f_code
+        if code.co_filename.startswith(standard) or is_installed(code.co_filename):
+            calls.append(f"{frame.f_globals.get('__name__')}.{code.co_name}")
+        elif frame.f_globals is not globals():
+            break
+        frame = frame.f_back
+    return calls
+
+
 class _Watched:
     """`os.stat`, which has no audit event. As a function, pathlib would bind it as a method."""
 
@@ -118,6 +141,9 @@ class _Watcher:
         self._busy: set[int] = set()
         # A left-out file that the code has made itself is no longer the project's.
         self._replaced: set[str] = set()
+        # Nor is a folder that it writes to.
+        self._own_folders: set[str] = set()
+        self._walks_all = False
         self._hashed, self._is_full = 0, False
 
     def on_event(self, event: str, args: Any) -> None:
@@ -140,6 +166,8 @@ class _Watcher:
             self.on(self._matched, args[0])
         elif event == "pathlib.Path.glob" or event == "pathlib.Path.rglob":
             self.on(self._matched, f"{args[0]}/{'**/' if 'rglob' in event else ''}{args[1]}")
+        elif event == "socket.connect":
+            self._connected(*args)
         elif event == "sqlite3.connect":
             # No event tells whether it is written to, but MLflow's own store always is.
             is_log = str(args[0]).endswith("mlflow.db")
@@ -194,17 +222,42 @@ class _Watcher:
         if os.path.isfile(path):
             self._read(path)
 
+    def _connected(self, connection: Any, address: Any) -> None:
+        from _socket import SOCK_STREAM
+
+        if not (self._log and connection.type == SOCK_STREAM and isinstance(address, tuple)):
+            return
+        calls, place = _library_calls(), f"{address[0]}:{address[1]}"
+        harmless = _NO_DATASET if any(call.startswith("datasets.") for call in calls) else _NO_DATA
+        if (place, SERVICE) not in self._seen and not any(c.startswith(harmless) for c in calls):
+            self._seen.add((place, SERVICE))
+            self.on(lambda _: self._note(place, SERVICE), os.sep)
+
     def _listed(self, path: str) -> None:
         # Python lists these to import, which is seen by the file.
-        is_import = "importlib" in sys._getframe(4).f_code.co_filename
-        if not is_import and self._is_new(path, NAMES):
+        if "importlib" in sys._getframe(4).f_code.co_filename:
+            return
+        if self._is_in_a_copy(path):
+            calls = _library_calls()
+            # Libraries list folders for ends of their own, and a glob is judged by its pattern.
+            if all(call.endswith(("walk", ".iterdir")) for call in calls):
+                self._walks_all |= path in self._absent and any("walk" in call for call in calls)
+                self._matched(f"{path}/*")
+        if self._is_new(path, NAMES):
             self._note(path, state_of(path, NAMES))
 
+    def _is_in_a_copy(self, path: str) -> bool:
+        return path.startswith(tuple(self._absent))
+
     def _made(self, path: str) -> None:
+        if self._is_in_a_copy(path):
+            self._own_folders.add(path)
         if not os.path.exists(path):
             self._written(path)
 
     def _written(self, path: str) -> None:
+        if self._is_in_a_copy(path):
+            self._own_folders.add(os.path.dirname(path))
         if self._remedy(path):
             self._replaced.add(path)
         if "/__pycache__" not in path and self._is_new(path, WRITTEN):
@@ -229,16 +282,17 @@ class _Watcher:
                 file.write(f"{UNKNOWN}:\0".encode())
 
     def _matched(self, pattern: str) -> None:
-        """To list all of a folder, or to search the whole project, asks for no certain file."""
-        from fnmatch import fnmatchcase
-
+        """To search the whole project, or to list its own output, asks for no left-out file."""
+        is_all = pattern.endswith("*")
+        if is_all and (self._walks_all or os.path.dirname(pattern) in self._own_folders):
+            return
         for root, names in self._absent.items():
             wanted = pattern.removeprefix(f"{root}/")
-            if wanted == pattern or wanted.endswith("*") or wanted.startswith("**"):
+            if wanted == pattern or wanted.startswith("**") or (is_all and "/" not in wanted):
                 continue
             for name in names if isinstance(names, dict) else ():
-                is_deep_enough = "**" in wanted or name.count("/") == wanted.count("/")
-                if is_deep_enough and fnmatchcase(name, wanted.replace("**/", "*")):
+                found = _found_by(wanted, name)
+                if found and not os.path.exists(f"{root}/{found}"):
                     self._refuse(f"{root}/{name}")
 
     def _refuse(self, path: str) -> None:
@@ -257,6 +311,20 @@ class _Watcher:
                 remedy = remedy.replace("{}", name if is_plain else repr(name))
                 return f"its code looks for {name} of the project, which was not copied: {remedy}"
         return ""
+
+
+def _found_by(pattern: str, name: str) -> str:
+    """The file, or the folder around it, that the pattern would have found at home."""
+    from fnmatch import fnmatchcase
+
+    # A folder stands for its files where they were too many to list.
+    if name.endswith("/") and pattern.startswith(name):
+        return name
+    found = name if "**" in pattern else "/".join(name.split("/")[: pattern.count("/") + 1])
+    is_listed = "/." not in f"/{found}" or "/." in f"/{pattern}"
+    is_deep_enough = "**" in pattern or found.count("/") == pattern.count("/")
+    is_found = is_listed and is_deep_enough and fnmatchcase(found, pattern.replace("**/", "*"))
+    return found if is_found else ""
 
 
 def _remedy(name: str, names: Any) -> str:

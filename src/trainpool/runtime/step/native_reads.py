@@ -39,8 +39,7 @@ _MOST_FILES = 50_000
 
 def endings_of(used: Used) -> set[str]:
     """Of the formats of the libraries that were imported."""
-    imported = (path.rpartition("-packages/")[2] for path in used.read if is_installed(path))
-    kinds = (_ENDINGS.get(re.split("[/.]", name)[0], "") for name in imported)
+    kinds = (_ENDINGS.get(name, "") for name in used.imported)
     return {f".{ending}" for kind in kinds for ending in kind.split()}
 
 

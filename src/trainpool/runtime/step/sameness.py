@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..system.claims import LOCK
 from ..system.folders import hash_of, is_under
-from .file_use import NAMES, THERE, UNKNOWN, WRITTEN, is_installed, state_of
+from .file_use import NAMES, SERVICE, THERE, UNKNOWN, WRITTEN, is_installed, state_of
 from .placeholders import local_path
 
 # Larger inputs count by their place, sizes and times, or every start would wait for them.
@@ -27,6 +27,8 @@ _MERE = ("", THERE)
 _URI = re.compile(r"(?!tcp:)[a-z][a-z0-9+]*://\S")
 # As in --data=rows.csv, or Hydra's data.path=rows.csv.
 _ASSIGNMENT = re.compile(r"[-+\w.]+=")
+# These connect in compiled code, which no hook sees.
+DRIVERS = ("psycopg", "psycopg2", "MySQLdb", "pyodbc", "oracledb", "cx_Oracle", "connectorx")
 
 
 def digest(value: Any) -> str:
@@ -69,11 +71,13 @@ class Used(NamedTuple):
     written: set[str]
     # Whether it changed a file that it had read or a folder that it listed, or used too many.
     is_in_doubt: bool
+    # The addresses that it connected to, where data may have come from.
+    connected: set[str]
 
     @classmethod
     def from_logs(cls, logs: Iterable[Any]) -> Used:
         read: dict[str, str] = {}
-        written, is_in_doubt = set(), False
+        written, connected, is_in_doubt = set(), set(), False
         for log in logs:
             with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
                 for line in os.fsdecode(file.read()).split("\0")[:-1]:
@@ -81,14 +85,30 @@ class Used(NamedTuple):
                     if state == WRITTEN:
                         is_in_doubt |= path not in written and read.get(path, THERE) not in _MERE
                         written.add(path)
+                    elif state == SERVICE:
+                        connected.add(path)
                     elif state == UNKNOWN:
                         is_in_doubt = True
                     elif read.get(path, THERE) == THERE:
                         read[path] = state
-        used, folders = cls(read, written, is_in_doubt), set(map(os.path.dirname, written))
+        used = cls(read, written, is_in_doubt, connected)
+        folders = set(map(os.path.dirname, written))
         for path in [path for path in read if used.has(path) or path in folders]:
             is_in_doubt |= read.pop(path).startswith(NAMES) and not used.has(path)
         return used._replace(is_in_doubt=is_in_doubt)
+
+    @property
+    def imported(self) -> set[str]:
+        """The names of installed packages."""
+        inside = (path.rpartition("-packages/")[2] for path in self.read if is_installed(path))
+        return {re.split("[/.]", name)[0] for name in inside}
+
+    @property
+    def outside(self) -> list[str]:
+        """What it may have read that cannot be looked at again."""
+        drivers = sorted(self.imported.intersection(DRIVERS))
+        places = [*(f"from {at}" for at in sorted(self.connected)), *(f"with {d}" for d in drivers)]
+        return [f"what it read {place}" for place in places]
 
     def has(self, path: str) -> bool:
         """Whether the task wrote this file, or made a folder around it."""
