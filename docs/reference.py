@@ -64,14 +64,9 @@ def arguments(function: typing.Any) -> Iterator[list[str]]:
     for name, parameter in inspect.signature(function).parameters.items():
         kind, default = str(parameter.annotation), parameter.default
         role = "output" if "OutputAnnotation" in kind else "artifact" if "InputAnn" in kind else ""
-        shown = (
-            "required" if default is parameter.empty else f"`{default!r}`" * (default is not None)
-        )
-        yield [
-            f"`{name}`",
-            role if role == "output" else ", ".join(filter(None, [role, shown])),
-            said[name],
-        ]
+        shown = "required" if default is parameter.empty else f"`{default!r}`"
+        parts = [role] if role == "output" or default is None else [role, shown]
+        yield [f"`{name}`", ", ".join(filter(None, parts)), said[name]]
     returned = docstring_parser.parse(
         doc.partition("Returns:")[2] and "\nArgs:" + doc.partition("Returns:")[2]
     )

@@ -12,6 +12,7 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 import trainpool
 from tests.packaging.test_source_key import running
 from tests.packaging.test_source_key import train as run_code
+from tests.rigs.previews import without_previews
 from tests.rigs.processes import BIN, ROOT
 from tests.rigs.project import noise, write_files
 from tests.samples.pipelines import IMAGE, config, nested, report, simple, train, with_task
@@ -177,14 +178,13 @@ def test_the_carrying_step_needs_no_new_registry():
         kubernetes.add_node_selector(task, "gpu", "a100")
 
     def carrier(target, pipeline=simple, **block):
-        return archives.producers_in(compiled(pipeline, config(target, **block))).popitem()[1]
+        return (
+            archives.producers_in(compiled(pipeline, config(target, **block))).popitem()[1].carrier
+        )
 
-    assert (
-        carrier("vertex", image="pytorch/pytorch").executor["container"]["image"]
-        == "python:3.11-slim"
-    )
+    assert carrier("vertex", image="pytorch/pytorch").image == "python:3.11-slim"
     own = carrier("kubeflow", with_task(change), image="registry.example/own:1")
-    assert own.executor["container"]["image"] == "registry.example/own:1"
+    assert own.image == "registry.example/own:1"
     assert list(own.kubernetes) == ["imagePullSecret"]
 
 
@@ -309,7 +309,7 @@ def test_a_project_of_400_kib_is_held_once_and_needs_no_store(capsys):
 
 def test_a_component_that_is_not_selected_gives_up_its_archives_only_for_want_of_room(capsys):
     write_files("source", {"a.py": "print(len(open('big', 'rb').read()))", "big": noise(30_000)})
-    script = script_component("a.py", source="source", name="script")
+    script = without_previews(script_component("a.py", source="source", name="script"))
 
     def repeated(count):
         @dsl.pipeline

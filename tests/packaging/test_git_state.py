@@ -5,7 +5,7 @@ import pytest
 
 from tests.rigs.git import commit
 from tests.rigs.project import track, write_files
-from trainpool.packaging.git_state import git_state, git_state_of
+from trainpool.packaging.git_state import git_state_of
 from trainpool.results import GitState, RunStatus
 from trainpool.runs.report.page import write_report
 
@@ -32,7 +32,7 @@ def test_only_the_users_changes_make_a_tree_dirty(name, is_dirty):
     for path in ("b/é 1.html", "reports/1.html"):
         write_report(RunStatus("1", "", "running"), [], Path(path))
     write_files(".", {name: "changed"})
-    assert git_state(Path("a")) == GitState(head, is_dirty)
+    assert git_state_of(Path("a")) == GitState(head, is_dirty)
 
 
 def test_it_is_the_repository_of_the_pipelines_file(monkeypatch):

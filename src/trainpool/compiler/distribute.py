@@ -24,7 +24,7 @@ def distribute(component: Any, config: Config) -> tuple[Any, Rewrite | None]:
     is_pipeline = component.component_spec.implementation.graph is not None
     # For a component, the call is the selection.
     single = not is_pipeline or getattr(component, "_single", False)
-    if Block(config).place is None and (single or not Steps(config).entries()):
+    if Block(config).start is None and (single or not Steps(config).entries()):
         return component, None
     selected = [task for task in pipeline.tasks if can_be_selected(task)] if single else None
     done = rewrite(pipeline, config, purpose="distribute", selected=selected)

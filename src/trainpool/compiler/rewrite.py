@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from trainpool.compiler import leaks, outside_data, registering
+from trainpool.compiler import compiled, leaks, outside_data, registering
 from trainpool.compiler.altered import refuse_altered
-from trainpool.compiler.compiled import Compiled
 from trainpool.compiler.routes import Purpose, Route, Router, too_large_for_exit_task
-from trainpool.config.layers import Config, merged, top_level, unnamed_places
+from trainpool.config.layers import Config, giving_way, merged, top_level
 from trainpool.config.per_task import Block, Steps
 from trainpool.config.settings import needed
 from trainpool.errors import InputError
 from trainpool.ir import first_run, graph, mark, workers_input
 from trainpool.ir.archives import ANY_ARTIFACT, Carrier, can_take_inputs
-from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.ir.pipeline import Json, Pipeline, Task, at
 from trainpool.packaging import component
 from trainpool.packaging.component import Part
 from trainpool.planning import images, prices, rewritten, selection, sizing, steps
@@ -62,33 +61,36 @@ def rewrite(
     `parameters` only tell how long the loops are, and which size the plan shows.
     """
     graph.check(pipeline)
-    block, parameters = Block(config), parameters or {}
     marks = {task: found for task in pipeline.tasks if (found := mark.read(task))}
-    # What was compiled in wins over a config file that the user did not name.
-    optional = unnamed_places(config) if marks else set()
-    target = get_target(_choose_target(config, marks, purpose == "run", optional), config)
+    config = giving_way(config) if marks else config
+    block, parameters, is_run = Block(config), parameters or {}, purpose == "run"
+    target = get_target(_choose_target(config, marks, is_run), config)
     # Like a compiled file, a version may get the rest of its values from each run.
     checked_for = "compile" if purpose == "publish" else purpose
     registers = registering.prepare(pipeline, target, checked_for, parameters)
     # `distribute` of a component has no other steps.
     entries = Steps(config if selected is None else Config([]))
     if selected is None:
-        selected = selection.select(pipeline, block, optional)
+        selected = selection.select(pipeline, block)
     sizing.declare(pipeline, block, selected)
-    compiled = Compiled(marks, config, optional, is_rehearsal=purpose == "run")
     decisions = [
-        _checked(decide(task, block.resolve(task.names), target), target, config)
+        _checked(decide(task, block.resolve(task.names), target), target)
         for task in selected
         if task not in marks
     ]
     chosen = [*(task for task in marks if marks[task].is_selected), *(d.task for d in decisions)]
-    given = steps.resolve(pipeline, entries, set(chosen), target, optional)
+    given, notes_on_steps = steps.resolve(pipeline, entries, set(chosen), target)
     for decision in decisions:
         decision.notes += steps.withheld(decision.task, entries, decision.values)
-    plans = compiled.plans(block, set(selected), given.settings)
-    for task, resolved in given.settings.items():
-        if task not in marks and (added := compiled.additions(task, resolved)):
-            decisions.append(target.check(decide_step(task, added, target)))
+    plans, targets = {}, {task: get_target(found.target, config) for task, found in marks.items()}
+    for task, found in marks.items():
+        if found.is_selected:
+            resolved = compiled.settings_of_selected(task, block, task in selected)
+        else:
+            compiled.refuse_selecting(task, block)
+            resolved = given.get(task, {})
+        plans[task] = compiled.plan_of(task, found, resolved, targets[task], is_run)
+    decisions += [target.check(decide_step(t, given[t], target)) for t in given if t not in marks]
     refuse_altered(pipeline, chosen, parameters, target)
     leaked = leaks.places(pipeline, decisions, parameters)
     naming_data = outside_data.in_containers(pipeline) if target.is_cloud else set()
@@ -107,18 +109,16 @@ def rewrite(
             _rewrite_step(decision, collector, target, router)
         plans[decision.task] = decision.summary()
     for task, planned in plans.items():
-        own = get_target(marks[task].target, config) if task in marks else target
-        if task in marks and marks[task].is_selected:
-            planned.notes.extend(prices.notes_on_compiled(planned, config))
+        own = targets.get(task, target)
         if planned.fallbacks:
             rehearsed = "a rehearsal runs the first choice only"
-            planned.notes.append(rehearsed if purpose == "run" else own.traits.fallbacks_note)
+            planned.notes.append(rehearsed if is_run else own.traits.fallbacks_note)
         plans[task] = sizing.for_parameters(task, planned, parameters, own)
     stock = [task for task in pipeline.tasks if not (found := mark.read(task)) or found.is_bare]
     for task in stock:
         router.add_unselected(task)
     notes = selection.left_out(pipeline, chosen) + target.check_pipeline(pipeline)
-    notes += sizing.notes(pipeline) + given.notes + compiled.notes
+    notes += sizing.notes(pipeline) + notes_on_steps
     for task in stock if target.is_cloud else []:
         notes += images.unselected_notes(task)
     tasks = [plans[task] for task in pipeline.tasks if task in plans]
@@ -127,7 +127,7 @@ def rewrite(
         workers_input.check_first(pipeline, *check)
     registering.place_pairs(pipeline, target)
     changed = router.connect(purpose, parameters) or bool(decisions) or registers
-    if target.is_cloud and purpose != "run":
+    if target.is_cloud and not is_run:
         # Any run of a version may name data where its defaults name none.
         known = {"submit": parameters, "publish": dict.fromkeys(pipeline.inputs, "/")}.get(purpose)
         caching = merged(config, target.name).get((target.name, "enable_caching"))
@@ -145,27 +145,24 @@ def rewrite(
 
 def add_parameters(pipeline: Pipeline, config: Config) -> None:
     """The inputs that the rewrite will add, so that a run's values can be checked before it."""
-    block, marked = Block(config), any(map(mark.read, pipeline.tasks))
+    block = Block(giving_way(config) if any(map(mark.read, pipeline.tasks)) else config)
     if block.names_a_parameter():
-        optional = unnamed_places(config) if marked else set()
-        sizing.declare(pipeline, block, selection.select(pipeline, block, optional))
+        sizing.declare(pipeline, block, selection.select(pipeline, block))
 
 
-def _checked(decision: Decision, target: Target, config: Config) -> Decision:
-    first, fallbacks = prices.priced(target.check(decision), config), {}
+def _checked(decision: Decision, target: Target) -> Decision:
+    first, fallbacks = prices.priced(target.check(decision), decision.pools, target.config), {}
     for number, fallback in decision.fallbacks.items():
         try:
-            fallbacks[number] = prices.priced(target.check(fallback), config)
+            fallbacks[number] = prices.priced(target.check(fallback), fallback.pools, target.config)
         except InputError as error:
             raise InputError(f"{error}\nThat is in fallback {number}.") from None
     return replace(first, fallbacks=fallbacks)
 
 
-def _choose_target(
-    config: Config, marks: dict[Task, mark.Mark], here: bool, optional: set[str]
-) -> str:
+def _choose_target(config: Config, marks: dict[Task, mark.Mark], here: bool) -> str:
     setting = top_level(config, "target")
-    wanted = None if setting and setting.place in optional else configured_target(config)
+    wanted = None if setting and setting.gives_way else configured_target(config)
     named = {wanted or "local", *(found.target for found in marks.values())}
     if here and all(get_target(name, config).executes_here for name in named):
         return "local"
@@ -235,7 +232,7 @@ def _set_container(decision: Decision, target: Target) -> None:
 
 def _needs_files_output(decision: Decision) -> bool:
     """A script has one of its own."""
-    outputs = decision.task.component.get("outputDefinitions", {}).get("artifacts", {})
+    outputs = at(decision.task.component, "outputDefinitions", "artifacts")
     is_script = "run_script" in decision.task.command and OUTPUT in outputs
     has_source = any(ref.role in (SOURCE, PROJECT) for ref in decision.refs)
     # Two replicas may write an output that is one file.

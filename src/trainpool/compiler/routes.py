@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -26,21 +26,14 @@ Purpose = Literal["run", "compile", "submit", "publish", "distribute"]
 
 
 @dataclass
-class Route:
-    """One archive, and its way to the tasks that take it."""
+class Route(Producer):
+    """One archive, and its way to the tasks. With no `uri` or `carrier`, their commands hold it."""
 
-    role: str
-    digest: str
     # Unknown where it is stored, and no copy lies beside the compiled file.
-    archive: Archive | None
+    archive: Archive | None = None
     tasks: list[str] = field(default_factory=list)
-    # None where it is in the tasks' own commands.
-    producer: Producer | None = None
-    carrier: Carrier | None = None
-
-    @property
-    def uri(self) -> str | None:
-        return self.producer.uri if self.producer else None
+    # The pipeline did not have it yet.
+    is_new: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -48,51 +41,47 @@ class Route:
         names = self.archive.files if self.archive and self.role != SOURCE else ()
         return any(name.startswith(("trainpool/", "trainpool_runtime/")) for name in names)
 
-    def store_at(self, uri: str) -> None:
-        assert self.archive
-        facts = {"files": len(self.archive.files), "bytes": self.archive.size}
-        self.producer = Producer.importing(self.role, self.digest, uri, facts)
+    @property
+    def text_size(self) -> int:
+        return -(-self.archive.size * 5 // 4) if self.archive else 0
 
 
 class Router:
-    """It is told what the tasks need, chooses the routes, and only then edits the pipeline."""
+    """It is told what the tasks need, chooses the routes, and only then adds their steps."""
 
     def __init__(self, pipeline: Pipeline, target: Target) -> None:
         self._pipeline, self._target, self._traits = pipeline, target, target.traits
         self._has_named_store = top_level(target.config, "store") is not None
         self.notes: list[str] = []
-        self._routes = {key: self._known(s) for key, s in ir.producers_in(pipeline).items()}
+        self._routes = {key: _known(p, pipeline) for key, p in ir.producers_in(pipeline).items()}
         self._inline: dict[str, Route] = {}
-        self._new: list[Route] = []
-        # By a task's path, the archives for which it lacks an input.
-        self._lacking: dict[str, list[str]] = {}
         # The bundled components that are not selected, and have archives in their commands.
         self._unselected: dict[Task, tuple[list[Part], Carrier]] = {}
-        # The paths of those that give them up.
-        self._emptied: set[str] = set()
-        self._has_moved = False
+        self._is_changed = not ir.are_connected(pipeline)
 
     @property
     def routes(self) -> list[Route]:
-        return [*self._routes.values(), *self._inline.values()]
+        return [*self._routes.values(), *(route for route in self._inline.values() if route.tasks)]
 
     def add(self, task: Task, part: Part, carrier: Carrier) -> None:
         """Have the archive reach the task, unless its command holds it."""
         ref, archive = part
         role, key = SOURCE if ref.role == PROJECT else ref.role, ir.key_of(ref.digest)
+        route = Route(role, key, ref.digest, archive=archive)
         if ref.text:
-            self._inline.setdefault(key, Route(role, ref.digest, archive)).tasks += [task.path]
+            self._inline.setdefault(key, route).tasks.append(task.path)
             return
-        if key not in ir.asked_by(task.component):
-            self._lacking.setdefault(task.path, []).append(key)
         if key not in self._routes:
             if archive is None:
                 raise InputError(
                     f"task {task.path}: its {role} is too large to be part of a component, and "
                     f"{self._pipeline.origin} lacks it. Give trainpool the pipeline's Python file."
                 )
-            self._routes[key] = Route(role, ref.digest, archive, [], None, carrier)
-            self._new.append(self._routes[key])
+            self._routes[key] = replace(route, carrier=carrier, is_new=True)
+            self._is_changed = True
+        if key not in ir.asked_by(task.component):
+            ir.ask_for(task, key)
+            self._is_changed = True
 
     def add_unselected(self, task: Task) -> None:
         """A bundled component stays as it is, but for the inputs of archives that it lacks."""
@@ -113,13 +102,14 @@ class Router:
         else:
             self._store_by_size(purpose)
             self._fit_the_run(purpose, parameters)
-        return self._write(self._pipeline)
+        self._write(self._pipeline)
+        return self._is_changed
 
     def _list_tasks(self) -> None:
         for route in self._routes.values():
             route.tasks = []
         for task in (task for task in self._pipeline.tasks if not task.is_dag):
-            for key in {*ir.asked_by(task.component), *self._lacking.get(task.path, ())}:
+            for key in ir.asked_by(task.component):
                 if key not in self._routes:
                     raise InputError(
                         f"task {task.path}: nothing in {self._pipeline.origin} supplies its "
@@ -127,52 +117,29 @@ class Router:
                     )
                 self._routes[key].tasks.append(task.path)
 
-    def _write(self, pipeline: Pipeline) -> bool:
+    def _write(self, pipeline: Pipeline) -> None:
         """Into the pipeline, or into a copy that is to be measured."""
-        if not (self._new or self._lacking or self._has_moved) and ir.are_connected(pipeline):
-            return False
-        for task in pipeline.tasks:
-            if task.path in self._emptied:
-                pipeline.unshare(task)
-                command = component.without_texts(task.container["command"])
-                task.set_container({**task.container, "command": command})
-            for key in self._lacking.get(task.path, ()):
-                ir.ask_for(task, key)
-        _connect(pipeline, self._routes.values(), self._traits)
-        return True
+        if self._is_changed:
+            _connect(pipeline, self._routes.values(), self._traits)
 
-    def _known(self, producer: Producer) -> Route:
-        pipeline = self._pipeline
-        if producer.uri is None:
-            place = f"{pipeline.origin}: task {producer.name}"
-            archive = archives.from_text(producer.text, producer.key, place)
-            return Route(producer.role, archive.digest, archive, [], producer, producer.carrier)
-        name = producer.uri.rpartition("/")[2]
-        route = Route(producer.role, name.removesuffix(archives.SUFFIX), None, [], producer)
-        path = pipeline.file and code_folder.beside(pipeline.file) / name
-        if path and path.is_file():
-            route.archive = archives.from_file(path)
-            if route.archive.digest != route.digest:
-                raise InputError(
-                    f"{path}: it was altered or cut short. Copy it again, or compile the "
-                    "pipeline's source again."
-                )
-        return route
+    def _move(self, route: Route, uri: str) -> None:
+        assert route.archive
+        route.uri, self._is_changed = uri, True
+        route.facts = {"files": len(route.archive.files), "bytes": route.archive.size}
 
     def _use_local_files(self) -> None:
         for route in self._routes.values():
             if route.archive is None:
                 raise InputError(missing(route, self._pipeline))
-            if route.uri or not route.producer or route.producer.holder:
-                route.store_at(str(route.archive.path))
-                self._has_moved = True
+            if route.uri or route.is_new or route.is_held:
+                self._move(route, str(route.archive.path))
 
     def _store_by_size(self, purpose: Purpose) -> None:
         if purpose in ("submit", "publish"):
             self._store_all()
         traits = self._traits
         for route in self._carried():
-            size = _text_size(route)
+            size = route.text_size
             # Where archives are held, our own code is no reason to need an upload.
             if size <= traits.carried_safely or (route.is_ours and traits.reader):
                 continue
@@ -185,12 +152,11 @@ class Router:
 
     def _store_all(self) -> None:
         """What a compiled file carries stays there, unless the config names a store."""
-        routes = self._routes.values() if self._has_named_store else self._new
-        wanted = [route for route in routes if not route.uri]
+        wanted = [r for r in self._routes.values() if self._has_named_store or r.is_new]
+        wanted = [route for route in wanted if not route.uri]
         if wanted and (store := self._target.store(self._pipeline)):
             for route in wanted:
-                route.store_at(f"{store}/{route.digest}{archives.SUFFIX}")
-            self._has_moved = True
+                self._move(route, f"{store}/{route.digest}{archives.SUFFIX}")
 
     def _fit_the_run(self, purpose: Purpose, parameters: Json) -> None:
         """Where the platform limits a run as a whole."""
@@ -206,25 +172,26 @@ class Router:
                 self._store_by_size(purpose)
                 continue
             # A run that is too large even without them is none of their doing.
-            if not found.is_mostly(sum(map(_text_size, carried))):
+            if not found.is_mostly(sum(route.text_size for route in carried)):
                 return
             if not self._store(carried[0], purpose, found.is_hopeless, found.describe()):
                 return
 
     def _carried(self) -> list[Route]:
         """The new archives that are not stored, largest first."""
-        return sorted((r for r in self._new if not r.uri), key=_text_size, reverse=True)
+        carried = (route for route in self._routes.values() if route.is_new and not route.uri)
+        return sorted(carried, key=lambda route: -route.text_size)
 
     def _empty_commands(self) -> None:
         """The Workflow has a command again for each execution, and a held archive once."""
         for task, (parts, carrier) in self._unselected.items():
-            self._emptied.add(task.path)
+            self._pipeline.unshare(task)
+            task.container["command"] = component.without_texts(task.container["command"])
             for part in parts:
                 self.add(task, part.as_input(), carrier)
+        emptied, self._unselected = {task.path for task in self._unselected}, {}
         for route in self._inline.values():
-            route.tasks = [path for path in route.tasks if path not in self._emptied]
-        self._inline = {key: route for key, route in self._inline.items() if route.tasks}
-        self._unselected = {}
+            route.tasks = [path for path in route.tasks if path not in emptied]
         self._list_tasks()
 
     def _store(self, route: Route, purpose: Purpose, needed: bool, why: str = "") -> bool:
@@ -237,7 +204,7 @@ class Router:
                 raise
             return False
         if store is not None:
-            route.store_at(f"{store}/{route.archive.name}" if store else route.archive.name)
+            self._move(route, f"{store}/{route.archive.name}" if store else route.archive.name)
         elif needed:
             most = size_text(self._traits.carried_at_most * 4 // 5)
             remedy = self._traits.store_remedy
@@ -257,19 +224,18 @@ class Router:
         return [self._plan(route, workflow_room) for route in routes]
 
     def _plan(self, route: Route, workflow_room: int | None) -> ArchivePlan:
-        archive, producer = route.archive, route.producer
-        facts = producer.importer.get("metadata", {}) if producer else {}
+        archive, facts = route.archive, route.facts
         size = archive.size if archive else int(facts.get("bytes", 0))
         how: Literal["carried", "stored", "inline"] = "inline"
         room: int | None = component.INLINE_BYTES - size
         if route.uri:
             how = "stored"
             room = source_size.BYTES - sum(archive.files.values()) if archive else None
-        elif producer:
+        elif route.carrier:
             traits = self._traits
             is_bound = traits.carrying_risk or (self._has_named_store and not route.is_ours)
             most = traits.carried_safely if is_bound else traits.carried_at_most
-            rooms = [most - _text_size(route), workflow_room]
+            rooms = [most - route.text_size, workflow_room]
             how, room = "carried", min(room for room in rooms if room is not None) * 4 // 5
         return ArchivePlan(
             role=route.role,
@@ -288,26 +254,39 @@ class Router:
 def carry_instead(pipeline: Pipeline, routes: list[Route], traits: Traits) -> bool:
     """Take the archives back from the store, if all are small and were put there just now."""
     stored = [route for route in routes if route.uri]
-    if not all(route.carrier and _text_size(route) <= traits.carried_safely for route in stored):
+    if not all(route.carrier and route.text_size <= traits.carried_safely for route in stored):
         return False
     for route in stored:
-        route.producer = None
+        route.uri = None
     _connect(pipeline, (route for route in routes if route.carrier), traits)
     return True
 
 
-def _connect(pipeline: Pipeline, routes: Iterable[Route], traits: Traits) -> None:
-    reader, producers = traits.reader() if traits.reader else None, {}
-    for route in routes:
-        if not route.uri:
-            assert route.archive and route.carrier
-            text = route.archive.text
-            route.producer = Producer.carrying(
-                route.role, route.digest, text, route.carrier, reader
+def _known(producer: Producer, pipeline: Pipeline) -> Route:
+    route = Route(**vars(producer))
+    if route.uri is None:
+        place = f"{pipeline.origin}: task {route.name}"
+        route.archive = archives.from_text(route.text, route.key, place)
+        return replace(route, digest=route.archive.digest)
+    name = route.uri.rpartition("/")[2]
+    route.digest = name.removesuffix(archives.SUFFIX)
+    path = pipeline.file and code_folder.beside(pipeline.file) / name
+    if path and path.is_file():
+        route.archive = archives.from_file(path)
+        if route.archive.digest != route.digest:
+            raise InputError(
+                f"{path}: it was altered or cut short. Copy it again, or compile the "
+                "pipeline's source again."
             )
-        assert route.producer
-        producers[route.producer.key] = route.producer
-    ir.connect(pipeline, producers)
+    return route
+
+
+def _connect(pipeline: Pipeline, routes: Iterable[Route], traits: Traits) -> None:
+    producers = {route.key: route for route in routes}
+    for route in producers.values():
+        if route.archive and not route.uri:
+            route.text = route.archive.text
+    ir.connect(pipeline, producers, traits.reader() if traits.reader else None)
 
 
 def missing(route: Route, pipeline: Pipeline) -> str:
@@ -320,7 +299,3 @@ def missing(route: Route, pipeline: Pipeline) -> str:
 
 def too_large_for_exit_task(task: Task) -> InputError:
     return InputError(f"task {task.path}: its code is too large. {containers.size_remedy(task)}")
-
-
-def _text_size(route: Route) -> int:
-    return route.archive.text_size if route.archive else 0

@@ -1,7 +1,8 @@
 """A config is a stack of layers. Later ones win."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,25 +16,30 @@ from trainpool.errors import InputError, did_you_mean
 
 DEFAULT_FILE = "trainpool.yaml"
 _EXTENDS = ("extends",)
-Layer: TypeAlias = tuple[Setting, ...]
 # How to read a layer again: "default" or "file" with a path, "values" with a mapping, or "set".
 Origin: TypeAlias = tuple[str, Any]
 
 
-class _FileLayer(tuple[Setting, ...]):
+@dataclass(frozen=True)
+class Layer:
+    settings: Sequence[Setting]
+    origin: Origin | None = None
     # With its links resolved.
-    file: Path
-    # Another file extends it.
-    is_base = False
+    file: Path | None = None
     # It is the default file or a base of that, and was read because it was there.
-    is_unnamed = False
+    is_unnamed: bool = False
+
+    @property
+    def is_base(self) -> bool:
+        """It has no origin of its own, as it comes with the file that extends it."""
+        return bool(self.file and not self.origin)
 
 
 class Config:
     """Checked settings in layers, as `load_config` returns them. It has no public members."""
 
-    def __init__(self, layers: Sequence[Layer], origins: Sequence[Origin] = ()) -> None:
-        self._layers, self._origins = tuple(layers), tuple(origins)
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._layers = tuple(layers)
 
 
 Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | Sequence[Source]"
@@ -44,32 +50,41 @@ def load_config(*sources: Source) -> Config:
 
     With no source, `trainpool.yaml` is read if it is in the working directory.
     """
+    layers: list[Layer] = []
     if not sources and Path(DEFAULT_FILE).exists():
-        layers = _file_layers(Path(DEFAULT_FILE), {}, set())
-        for layer in layers:
-            layer.is_unnamed = True
-        return Config(layers, [("default", None)])
-    return Config(list(_each_base_once(_read(sources))), list(_origins(sources)))
+        _add_file(layers, Path(DEFAULT_FILE), ("default", None), {})
+        return Config(replace(layer, is_unnamed=True) for layer in layers)
+    _add(layers, sources)
+    return Config(layers)
 
 
-def without_bases(path: Path) -> Config:
-    return Config([_check(read_file(path))])
+def check_file(path: Path) -> None:
+    """Without those that it extends."""
+    _check(read_file(path))
 
 
 def with_overrides(config: Config, assignments: Sequence[str]) -> Config:
-    origins = [("set", list(assignments))] if assignments else []
-    layer = _check(read_overrides(assignments))
-    for setting in (setting for setting in layer if setting.path == _EXTENDS):
+    settings = _check(read_overrides(assignments))
+    for setting in (setting for setting in settings if setting.path == _EXTENDS):
         raise setting.error("only a file can extend another. Name both with -c.")
-    return Config([*config._layers, layer], [*config._origins, *origins])
+    origin = ("set", list(assignments)) if assignments else None
+    return Config([*config._layers, Layer(settings, origin)])
 
 
 def with_layer(config: Config, settings: Iterable[Setting]) -> Config:
-    return Config([*config._layers, tuple(settings)], config._origins)
+    return Config([*config._layers, Layer(list(settings))])
+
+
+def giving_way(config: Config) -> Config:
+    """For a compiled pipeline, which wins over a config file that the user did not name."""
+    return Config(
+        replace(layer, settings=[replace(s, gives_way=layer.is_unnamed) for s in layer.settings])
+        for layer in config._layers
+    )
 
 
 def origins_of(config: Config) -> list[Origin]:
-    return list(config._origins)
+    return [layer.origin for layer in config._layers if layer.origin]
 
 
 def read_again(origins: Iterable[Origin]) -> Config:
@@ -83,13 +98,8 @@ def read_again(origins: Iterable[Origin]) -> Config:
 
 
 def config_files(config: Config) -> set[Path]:
-    return {path for layer in config._layers for s in layer if (path := _file_at(s.place))}
-
-
-def unnamed_places(config: Config) -> set[str]:
-    """Where the settings stand that come from a file which the user did not name."""
-    files = (layer for layer in config._layers if isinstance(layer, _FileLayer))
-    return {setting.place for layer in files if layer.is_unnamed for setting in layer}
+    places = {setting.place for layer in config._layers for setting in layer.settings}
+    return set(filter(None, map(_file_at, places)))
 
 
 def path_from(place: str, path: str) -> Path:
@@ -103,19 +113,16 @@ def _file_at(place: str) -> Path | None:
     return Path(name) if line.isdecimal() and os.path.isfile(name) else None
 
 
-def layers_below(config: Config, key: str) -> list[Layer]:
-    """Each layer's settings under a top-level key, with that key taken off their paths."""
-    return [
-        tuple(setting.below(1) for setting in layer if setting.path[:1] == (key,))
-        for layer in config._layers
-    ]
+def under(config: Config, key: str) -> list[list[Setting]]:
+    """Each layer's settings under a top-level key."""
+    return [[s for s in layer.settings if s.path[:1] == (key,)] for layer in config._layers]
 
 
 def merged(config: Config, key: str) -> dict[KeyPath, Setting]:
     """What the layers come to under a top-level key, by full path."""
     result: dict[KeyPath, Setting] = {}
-    for layer in config._layers:
-        apply(result, (setting for setting in layer if setting.path[:1] == (key,)))
+    for settings in under(config, key):
+        apply(result, settings)
     return result
 
 
@@ -135,30 +142,31 @@ def place_in(config: Config, name: str, key: str) -> str:
     return f"{found[0] if found else 'config'}: {name}.{key}"
 
 
-def _read(source: Source) -> Iterator[Layer]:
+def _add(layers: list[Layer], source: Source) -> None:
     if isinstance(source, Config):
-        yield from source._layers
+        layers += [new for new in source._layers if not (new.is_base and _has(layers, new.file))]
     elif isinstance(source, Mapping):
-        layer = _check(Document(source, "config"))
-        yield from [*_bases(layer, {}, set()), layer]
+        _add_with_bases(layers, Layer(_check(Document(source, "config")), ("values", source)), {})
     elif isinstance(source, str | os.PathLike):
-        yield from _file_layers(Path(source), {}, set())
+        path = Path(source)
+        _add_file(layers, path, ("file", os.path.relpath(path)), {})
     elif isinstance(source, list | tuple):
         for item in source:
-            yield from _read(item)
+            _add(layers, item)
     else:
         raise InputError(f"a config is a path or a mapping, not {type(source).__name__}.")
 
 
-def _file_layers(path: Path, above: dict[Path, Path], seen: set[Path]) -> list[_FileLayer]:
-    """Those that it extends, and then its own. `above` has the names of the files that led here."""
-    layer = _FileLayer(_check(read_file(path)))
-    layer.file = path.resolve()
-    return [*_bases(layer, {**above, layer.file: path}, seen), layer]
+def _add_file(
+    layers: list[Layer], path: Path, origin: Origin | None, above: dict[Path, Path]
+) -> None:
+    """`above` has the names of the files that led here."""
+    settings, file = _check(read_file(path)), path.resolve()
+    _add_with_bases(layers, Layer(settings, origin, file), {**above, file: path})
 
 
-def _bases(layer: Layer, above: dict[Path, Path], seen: set[Path]) -> Iterator[_FileLayer]:
-    for setting in (setting for setting in layer if setting.path == _EXTENDS):
+def _add_with_bases(layers: list[Layer], layer: Layer, above: dict[Path, Path]) -> None:
+    for setting in (setting for setting in layer.settings if setting.path == _EXTENDS):
         for name in needed(setting) or ():
             path = _shortened(path_from(setting.place, name))
             if not os.path.isfile(path):
@@ -167,14 +175,17 @@ def _bases(layer: Layer, above: dict[Path, Path], seen: set[Path]) -> Iterator[_
             if (file := path.resolve()) in above:
                 cycle = [*list(above.values())[list(above).index(file) :], path]
                 raise setting.error(f"{' extends '.join(map(str, cycle))}. Remove one of these.")
-            if file in seen:
+            if _has(layers, file):
                 continue
-            seen.add(file)
-            if len(seen) > MAX_EXTENDED:
+            if sum(each.is_base for each in layers) + max(len(above), 1) > MAX_EXTENDED:
                 raise setting.error(f"more than {MAX_EXTENDED} files are extended. Merge some.")
-            for base in _file_layers(path, above, seen):
-                base.is_base = True
-                yield base
+            _add_file(layers, path, None, above)
+    layers.append(layer)
+
+
+def _has(layers: list[Layer], base: Path | None) -> bool:
+    """Read a second time, a base would undo what the first file that extends it has changed."""
+    return any(layer.file == base for layer in layers)
 
 
 def _shortened(path: Path) -> Path:
@@ -183,35 +194,12 @@ def _shortened(path: Path) -> Path:
     return short if os.path.realpath(short.parent) == os.path.realpath(path.parent) else path
 
 
-def _each_base_once(layers: Iterable[Layer]) -> Iterator[Layer]:
-    """A second time, it would undo what the first file that extends it has changed."""
-    seen = set()
-    for layer in layers:
-        if isinstance(layer, _FileLayer):
-            if layer.is_base and layer.file in seen:
-                continue
-            seen.add(layer.file)
-        yield layer
-
-
-def _origins(source: Source) -> Iterator[Origin]:
-    if isinstance(source, Config):
-        yield from source._origins
-    elif isinstance(source, Mapping):
-        yield "values", source
-    elif isinstance(source, str | os.PathLike):
-        yield "file", os.path.relpath(source)
-    else:
-        for item in source:
-            yield from _origins(item)
-
-
-def _check(document: Document) -> Layer:
+def _check(document: Document) -> list[Setting]:
     if kedro.is_kedro(document):
         document = kedro.translate(document)
     elif isinstance(document.data, Mapping):
         _check_format(document)
-    return tuple(flatten(document))
+    return flatten(document)
 
 
 def _check_format(document: Document) -> None:

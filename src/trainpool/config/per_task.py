@@ -1,12 +1,13 @@
 """Resolve the `distributed_training` block, or `steps`, for one task."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from trainpool.config.interpolation import Unresolved
-from trainpool.config.layers import Config, Layer, layers_below
+from trainpool.config.layers import Config, under
 from trainpool.config.limits import MAX_REPLICAS
 from trainpool.config.reader import KeyPath
 from trainpool.config.settings import PRESENT, Setting, apply, needed
@@ -15,8 +16,11 @@ from trainpool.config.values import Parameter
 POOLS = ("primary_pool", "worker_pool")
 WORKER_COUNT, FALLBACKS = ("worker_pool", "replica_count"), ("fallbacks",)
 NAMES, TAGS = "enabled_for_node_names", "enabled_for_tags"
+# An entry's name or glob, and its settings. The keys that all tasks share have no name.
+_Scope = tuple[str | None, list[Setting]]
 
 
+@functools.cache
 def fold(name: str) -> str:
     """As KFP folds a function's name into a task's, keeping a glob's own characters."""
     folded = re.sub(r"[^\w*?\[\]!]+|_+", "-", name.lower())
@@ -43,92 +47,87 @@ class Selector:
         return self.setting.path == (TAGS,)
 
 
-class Block:
+class _Entries:
+    """The layers of a mapping whose keys are tasks' names or globs."""
+
+    def __init__(self) -> None:
+        self._settings: list[Setting] = []
+        # Lowest first.
+        self._scopes: list[_Scope] = []
+        self._named: dict[str, Setting] = {}
+
+    def _add(self, layer: list[Setting], home: str) -> None:
+        self._settings += layer
+        entries: dict[str, list[Setting]] = {}
+        for setting in (setting for setting in layer if setting.path[0] == home):
+            if setting.path[2:]:
+                entries.setdefault(setting.path[1], []).append(setting.below(2))
+            elif setting.path[1:]:
+                name = fold(setting.path[1])
+                self._named[name] = setting
+                if setting.value is None:
+                    self._scopes = [(k, s) for k, s in self._scopes if k is None or fold(k) != name]
+            elif setting.value is None:
+                self._scopes, self._named = [(k, s) for k, s in self._scopes if k is None], {}
+        self._scopes += sorted(entries.items(), key=lambda entry: not is_glob(entry[0]))
+
+    def _matching(self, names: Sequence[str]) -> list[_Scope]:
+        return [(key, scope) for key, scope in self._scopes if key is None or matches(key, names)]
+
+
+class Block(_Entries):
     def __init__(self, config: Config) -> None:
-        self._layers: list[Layer] = []
+        super().__init__()
+        layers: list[list[Setting]] = []
+        for layer in filter(None, under(config, "distributed_training")):
+            layers = [] if layers and layer[0].value is None else [*layers, layer]
         # Where the block first appears, or None without one.
-        self.place: str | None = None
-        for layer in filter(None, layers_below(config, "distributed_training")):
-            if layer[0].value is None and self.place:
-                self._layers, self.place = [], None
-            else:
-                self._layers.append(layer[1:])
-                self.place = self.place or layer[0].place
+        self.start = layers[0][0] if layers else None
+        for layer in ([setting.below(1) for setting in each[1:]] for each in layers):
+            self._scopes.append(
+                (None, [s for s in layer if s.path[0] not in ("tasks", NAMES, TAGS)])
+            )
+            self._add(layer, "tasks")
 
     def selectors(self) -> list[Selector]:
         lists: dict[KeyPath, Setting] = {}
-        named: dict[str, Selector] = {}
-        for setting in (setting for layer in self._layers for setting in layer):
-            if setting.path[0] in (NAMES, TAGS):
-                apply(lists, [setting])
-            elif setting.path == ("tasks",) and setting.value is None:
-                named.clear()
-            elif setting.path[0] == "tasks" and len(setting.path) == 2:
-                named[setting.path[1]] = Selector(setting.path[1], setting)
+        for setting in (setting for setting in self._settings if setting.path[0] in (NAMES, TAGS)):
+            apply(lists, [setting])
         listed = [Selector(text, setting) for setting in lists.values() for text in needed(setting)]
-        return [*listed, *named.values()]
+        return listed + [Selector(setting.path[1], setting) for setting in self._named.values()]
 
     def names_a_parameter(self) -> bool:
-        return any(isinstance(s.value, Parameter) for layer in self._layers for s in layer)
+        return any(isinstance(setting.value, Parameter) for setting in self._settings)
 
     def resolve(self, names: Sequence[str]) -> dict[KeyPath, Setting]:
         """The settings for the task that goes by these names."""
         result: dict[KeyPath, Setting] = {}
-        for _, scope in self._scopes(names):
+        for _, scope in self._matching(names):
             result = with_layer(result, scope)
         return result
 
-    def _scopes(self, names: Sequence[str]) -> list[tuple[str | None, list[Setting]]]:
-        """Lowest first, each with its entry's name or glob. The shared keys have none."""
-        scopes: list[tuple[str | None, list[Setting]]] = []
-        for layer in self._layers:
-            entries: dict[str, list[Setting]] = {}
-            for setting in layer:
-                if setting.path[0] != "tasks":
-                    continue
-                if setting.value is None and len(setting.path) <= 2:
-                    # Forget the earlier entry of that name, or all of them.
-                    gone = [fold(name) for name in setting.path[1:]]
-                    scopes = [(k, s) for k, s in scopes if k is None or (gone and [k] != gone)]
-                elif len(setting.path) > 2:
-                    entries.setdefault(setting.path[1], []).append(setting.below(2))
-            scopes.append((None, [s for s in layer if s.path[0] not in ("tasks", NAMES, TAGS)]))
-            for pattern in sorted(entries, key=lambda pattern: not is_glob(pattern)):
-                if matches(pattern, names):
-                    scopes.append((fold(pattern), entries[pattern]))
-        return scopes
 
-
-class Steps(Block):
-    """The entries under `steps`, which merge as those under `tasks` do."""
-
+class Steps(_Entries):
     def __init__(self, config: Config) -> None:
-        self._layers = [
-            tuple(replace(setting, path=("tasks", *setting.path)) for setting in layer)
-            for layer in layers_below(config, "steps")
-        ]
+        super().__init__()
+        for layer in under(config, "steps"):
+            self._add(layer, "steps")
 
     def entries(self) -> list[Setting]:
         """Less those that a later layer has taken back."""
-        found: dict[str, Setting] = {}
-        for setting in (setting for layer in self._layers for setting in layer):
-            if len(setting.path) == 1 and setting.value is None:
-                found.clear()
-            elif len(setting.path) == 2:
-                found[fold(setting.path[1])] = replace(setting, path=("steps", setting.path[1]))
-        return [entry for entry in found.values() if entry.value is not None]
+        return [entry for entry in self._named.values() if entry.value is not None]
 
     def resolve(
         self, names: Sequence[str], from_globs: Callable[[Setting], bool] = lambda _: True
     ) -> dict[KeyPath, Setting]:
         """`from_globs` says which of a glob's settings the task takes."""
         result: dict[KeyPath, Setting] = {}
-        for pattern, scope in self._scopes(names):
+        for pattern, scope in self._matching(names):
             apply(result, filter(from_globs, scope) if is_glob(pattern or "") else scope)
         return result
 
     def has_key(self, key: str) -> bool:
-        return any(setting.path[2:] == (key,) for layer in self._layers for setting in layer)
+        return any(setting.path[2:] == (key,) for setting in self._settings)
 
 
 def with_layer(
@@ -164,7 +163,7 @@ def _as_replicas(scope: Sequence[Setting]) -> list[Setting]:
                 f"{workers.value} workers make {count} replicas, but `replicas` is {total.value}. "
                 "Keep one of the two."
             )
-        by_path[("replicas",)] = Setting(("replicas",), count, workers.place)
+        by_path[("replicas",)] = replace(workers, path=("replicas",), value=count)
     elif workers and not total:
         by_path[("replicas",)] = Setting(("replicas",), None, workers.place)
     return list(by_path.values())

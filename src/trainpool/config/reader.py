@@ -9,20 +9,14 @@ from typing import Any
 import yaml
 
 from trainpool.config.text import read_text
+from trainpool.config.yaml_guard import Limits, check_yaml
 from trainpool.errors import InputError
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-# Counted with aliases expanded.
-MAX_VALUES = 50_000
-MAX_EXPANDED_BYTES = 16 << 20
+_LIMITS = Limits(depth=32, values=50_000, bytes=16 << 20, digits=MAX_BYTES, remedy="Use fewer.")
 
 KeyPath = tuple[str, ...]
 _CORE_TAG = "tag:yaml.org,2002:"
-
-
-class PastLimit(InputError):
-    """The text may be well formed, but there is too much of it."""
 
 
 class Plain(str):
@@ -50,14 +44,13 @@ def parse(text: str, name: str) -> Document:
     if _is_json(text):
         text = text.replace("\t", " ")
     try:
-        _check_depth(text, name)
+        check_yaml(text, name, yaml.SafeLoader, _LIMITS)
         roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
     except yaml.YAMLError as error:
         raise InputError(describe_yaml_error(error, text, name)) from None
     if len(roots) > 1:
-        line = roots[1].start_mark.line + 1
-        raise InputError(f"{name}:{line}: a second document. Give each its own file and -c.")
-    document.data = _Builder(document).build(roots[0], ()) if roots else None
+        raise _error(roots[1], name, "a second document. Give each its own file and -c.")
+    document.data = _build(roots[0], (), document) if roots else None
     return document
 
 
@@ -98,78 +91,50 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _check_depth(text: str, name: str) -> None:
-    """Before composing, which recurses."""
-    depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(f"{name}:{getattr(event.start_mark, 'line', 0) + 1}", depth, count)
+def _build(node: yaml.Node, path: KeyPath, document: Document) -> Any:
+    def below(key: str, start: yaml.Node, value: yaml.Node) -> Any:
+        document.lines[(*path, key)] = start.start_mark.line + 1
+        return _build(value, (*path, key), document)
+
+    _check_tag(node, document.name)
+    if isinstance(node, yaml.MappingNode):
+        return {key: below(key, *pair) for key, pair in _entries(node, document.name).items()}
+    if isinstance(node, yaml.SequenceNode):
+        return [below(str(number), item, item) for number, item in enumerate(node.value)]
+    if node.tag == _CORE_TAG + "null":
+        return None
+    if isinstance(node, yaml.ScalarNode) and node.style:
+        # JSON writes an emoji as two escapes, which YAML leaves apart.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return Plain(node.value)
 
 
-def _check_limits(place: str, depth: int, count: int) -> None:
-    if depth > MAX_DEPTH:
-        raise PastLimit(f"{place}: nested more than {MAX_DEPTH} deep. Flatten it.")
-    if count > MAX_VALUES:
-        raise PastLimit(f"{place}: more than {MAX_VALUES:,} values, aliases counted. Use fewer.")
+def _entries(node: yaml.Node, name: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    _check_tag(node, name)
+    if not isinstance(node, yaml.MappingNode):
+        raise _error(node, name, "`<<` takes a mapping, such as `<<: *base`.")
+    bases = []
+    own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in node.value:
+        _check_tag(key, name)
+        if key.tag == _CORE_TAG + "merge":
+            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                bases.append(_entries(base, name))
+        elif not isinstance(key, yaml.ScalarNode):
+            raise _error(key, name, "a key must be text. Quote it.")
+        elif key.value in own:
+            first = own[key.value][0].start_mark.line + 1
+            problem = f"{key.value} is given again, after line {first}. Keep one, or merge the two."
+            raise _error(key, name, problem)
+        else:
+            own[key.value] = (key, value)
+    return {key: pair for entries in [*bases[::-1], own] for key, pair in entries.items()}
 
 
-class _Builder:
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._count = self._size = 0
+def _check_tag(node: yaml.Node, name: str) -> None:
+    if not node.tag.startswith(_CORE_TAG) or "python/" in node.tag:
+        raise _error(node, name, f"the tag {node.tag} is not read. Remove it.")
 
-    def build(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._visit(node, len(path))
-        if isinstance(node, yaml.MappingNode):
-            data = {}
-            for key, (key_node, value) in self._entries(node, len(path)).items():
-                self._document.lines[(*path, key)] = key_node.start_mark.line + 1
-                data[key] = self.build(value, (*path, key))
-            return data
-        if isinstance(node, yaml.SequenceNode):
-            for number, item in enumerate(node.value):
-                self._document.lines[(*path, str(number))] = item.start_mark.line + 1
-            return [self.build(item, (*path, str(n))) for n, item in enumerate(node.value)]
-        if node.tag == _CORE_TAG + "null":
-            return None
-        if isinstance(node, yaml.ScalarNode) and node.style:
-            # JSON writes an emoji as two escapes, which YAML leaves apart.
-            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return Plain(node.value)
 
-    def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        self._visit(node, depth)
-        if not isinstance(node, yaml.MappingNode):
-            raise InputError(f"{self._place(node)}: `<<` takes a mapping, such as `<<: *base`.")
-        bases = []
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            self._visit(key, depth)
-            if key.tag == _CORE_TAG + "merge":
-                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    bases.append(self._entries(base, depth + 1))
-            elif not isinstance(key, yaml.ScalarNode):
-                raise InputError(f"{self._place(key)}: a key must be text. Quote it.")
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                raise InputError(
-                    f"{self._place(key)}: {key.value} is given again, after line {first}. "
-                    "Keep one, or merge the two."
-                )
-            else:
-                own[key.value] = (key, value)
-        return {key: pair for entries in [*bases[::-1], own] for key, pair in entries.items()}
-
-    def _visit(self, node: yaml.Node, depth: int) -> None:
-        self._count += 1
-        _check_limits(self._place(node), depth, self._count)
-        self._size += len(node.value)
-        if self._size > MAX_EXPANDED_BYTES:
-            problem = f"more than {MAX_EXPANDED_BYTES >> 20} MiB of text, aliases counted"
-            raise PastLimit(f"{self._place(node)}: {problem}. Use fewer.")
-        if not node.tag.startswith(_CORE_TAG) or "python/" in node.tag:
-            raise InputError(f"{self._place(node)}: the tag {node.tag} is not read. Remove it.")
-
-    def _place(self, node: yaml.Node) -> str:
-        return f"{self._document.name}:{node.start_mark.line + 1}"
+def _error(node: yaml.Node, name: str, problem: str) -> InputError:
+    return InputError(f"{name}:{node.start_mark.line + 1}: {problem}")

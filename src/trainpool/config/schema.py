@@ -1,8 +1,6 @@
 """Every config key, with its kind, default and meaning. The reference is generated from this."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -15,7 +13,6 @@ from trainpool.config.values import (
     Memory,
     Price,
     Processes,
-    ReplicaCount,
     Seconds,
     Size,
     Store,
@@ -23,29 +20,15 @@ from trainpool.config.values import (
     Timeout,
     Word,
     Words,
-    choice,
+    Workers,
+    one_of,
 )
 
 VERSION = 1
 
-if TYPE_CHECKING:
-    Target = str
-    Launcher = str
-    Strategy = str
-    DiskType = str
-    Reservation = str
-    Kind = str
-    Operator = str
-    Effect = str
-else:
-    Target = choice(*TARGETS)
-    Launcher = choice("torchrun", "direct")
-    Strategy = choice("STANDARD", "SPOT", "FLEX_START")
-    DiskType = choice("pd-ssd", "pd-standard", "hyperdisk-balanced")
-    Reservation = choice("NO_RESERVATION", "ANY_RESERVATION", "SPECIFIC_RESERVATION")
-    Kind = choice("auto", "trainjob", "pytorchjob", "job")
-    Operator = choice("Equal", "Exists")
-    Effect = choice("NoSchedule", "PreferNoSchedule", "NoExecute")
+Strategy = Annotated[str, one_of("STANDARD", "SPOT", "FLEX_START")]
+DiskType = Annotated[str, one_of("pd-ssd", "pd-standard", "hyperdisk-balanced")]
+Reservation = Annotated[str, one_of("NO_RESERVATION", "ANY_RESERVATION", "SPECIFIC_RESERVATION")]
 
 
 class Section(BaseModel):
@@ -66,7 +49,7 @@ class PoolSettings(Section):
     """Memory on each replica, such as `32Gi`."""
     nproc_per_node: Processes | None = None
     """Processes on each replica of this pool, in place of the shared key."""
-    replica_count: ReplicaCount | None = None
+    replica_count: Workers | None = None
     """The primary pool has one. The workers' may be `{parameter: workers, default: 3}`."""
 
 
@@ -129,13 +112,13 @@ class VertexJob(Section):
 
 class Toleration(Section):
     key: Word | None = None
-    operator: Operator = "Equal"
+    operator: Annotated[str, one_of("Equal", "Exists")] = "Equal"
     value: Text | None = None
-    effect: Effect | None = None
+    effect: Annotated[str, one_of("NoSchedule", "PreferNoSchedule", "NoExecute")] | None = None
 
 
 class KubeflowJob(Section):
-    kind: Kind = "auto"
+    kind: Annotated[str, one_of("auto", "trainjob", "pytorchjob", "job")] = "auto"
     """The kind of training job. `auto` takes the first that the cluster allows."""
     runtime: Word | None = None
     """The ClusterTrainingRuntime of a TrainJob. Default: `torch-distributed`."""
@@ -157,21 +140,24 @@ class KubeflowJob(Section):
     """Annotations of the job and its pods."""
 
 
-class Choice(Section):
+class Shape(Section):
     enabled: Boolean = True
     """With false, a selected task is a standard step on one machine."""
     replicas: Size = 1
     """Machines in all: one primary, and the rest workers."""
     nproc_per_node: Processes = "auto"
     """Processes on each replica. `auto` is the pool's GPU count, or 1."""
-    launcher: Launcher = "torchrun"
+    launcher: Annotated[str, one_of("torchrun", "direct")] = "torchrun"
     """`direct` sets the same variables without torch's agent, and needs no torch."""
     primary_pool: PoolSettings = PoolSettings.model_construct()
     worker_pool: PoolSettings = PoolSettings.model_construct()
+
+
+class StepSettings(Section):
     image: Word | None = None
     """Default: the component's own."""
     source: Word | None = None
-    """A folder to copy to every replica. Ranks run in it, and can import from it."""
+    """A folder to copy to every replica. The task runs in the copy, and can import from it."""
     exclude: Words = ()
     """What in `source` is not copied, as gitignore patterns. They also hold for tracked files."""
     include: Words = ()
@@ -179,9 +165,12 @@ class Choice(Section):
     requirements: Word | None = None
     """A requirements.txt or pyproject.toml, whose packages are installed once on each replica."""
     env: dict[str, Text] = {}
-    """Variables for every rank. They are written into the compiled file."""
+    """Variables for every process of the task. They are written into the compiled file."""
     secret_env: dict[str, Word] = {}
     """Variables whose values are fetched on the replica, each with the name of its secret."""
+
+
+class Choice(StepSettings, Shape):
     independent_ranks: Boolean = False
     """The ranks train separate models on purpose. Otherwise that fails the task."""
     max_restarts: Count = 0
@@ -218,23 +207,6 @@ class DistributedTraining(TaskSettings):
     """Select the tasks that `trainpool.tag` gave one of these tags."""
     tasks: dict[str, TaskSettings] = {}
     """Overrides by name or glob. Naming a task also selects it."""
-
-
-class StepSettings(Section):
-    source: Word | None = None
-    """A folder to copy to the step. It runs in the copy, and can import from it."""
-    exclude: Words = ()
-    """What in `source` is not copied, as gitignore patterns."""
-    include: Words = ()
-    """What in `source` is copied although git ignores it."""
-    requirements: Word | None = None
-    """A requirements.txt or pyproject.toml, whose packages are installed before the step starts."""
-    env: dict[str, Text] = {}
-    """Variables for the step. They are written into the compiled file."""
-    secret_env: dict[str, Word] = {}
-    """Variables whose values are fetched in the step, each with the name of its secret."""
-    image: Word | None = None
-    """Default: the component's own."""
 
 
 class VertexRuns(Section):
@@ -310,7 +282,7 @@ class File(Section):
     """The version of this format."""
     extends: Words = ()
     """Config files to start from, relative to this one. This file wins."""
-    target: Target = "local"
+    target: Annotated[str, one_of(*TARGETS)] = "local"
     """Where selected tasks run."""
     store: Store | None = None
     """Where code and local data are uploaded. Default on Vertex: `PIPELINE_ROOT/trainpool`."""

@@ -28,6 +28,8 @@ class Setting:
     # None resets the key.
     value: Any
     place: str
+    # To what is compiled in, as it comes from a file that the user did not name.
+    gives_way: bool = False
 
     @property
     def key(self) -> str:
@@ -37,13 +39,11 @@ class Setting:
         return InputError(f"{self.place}: {self.key}: {problem}")
 
     def below(self, depth: int) -> Setting:
-        return Setting(self.path[depth:], self.value, self.place)
+        return Setting(self.path[depth:], self.value, self.place, self.gives_way)
 
 
 def is_section(annotation: Any) -> bool:
-    return typing.get_origin(annotation) is None and (
-        isinstance(annotation, type) and issubclass(annotation, Section)
-    )
+    return isinstance(annotation, type(Section))
 
 
 def entry_type(annotation: Any) -> Any:
@@ -55,8 +55,8 @@ def field_type(section: type[Section], key: str) -> Any:
     return section.model_fields[key].rebuild_annotation()
 
 
-def flatten(document: Document, section: type[Section] = File) -> list[Setting]:
-    return list(_walk(document, section, document.data, ())) if document.data is not None else []
+def flatten(document: Document) -> list[Setting]:
+    return list(_walk(document, File, document.data, ())) if document.data is not None else []
 
 
 def _walk(document: Document, annotation: Any, value: Any, path: KeyPath) -> Iterator[Setting]:

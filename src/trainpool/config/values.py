@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic_core import CoreSchema, core_schema
 
 from trainpool.config.durations import positive_seconds, seconds
 from trainpool.config.limits import MAX_PROCESSES, MAX_REPLICAS
@@ -65,11 +65,7 @@ def whole_number(value: Any, least: int, most: int = 1_000_000) -> int:
     return int(float(digits))
 
 
-def size(value: Any) -> int:
-    return whole_number(value, 1, MAX_REPLICAS)
-
-
-def replica_count(value: Any) -> int | Parameter:
+def workers(value: Any) -> int | Parameter:
     if not isinstance(value, Mapping):
         return whole_number(value, 0)
     form = "Write {parameter: workers, default: 3}."
@@ -160,7 +156,22 @@ def store(value: Any) -> str:
     return f"{found[1].lower()}://{found[2]}"
 
 
-def one_of(*choices: str) -> Callable[[Any], str]:
+class Kind:
+    """Tells pydantic how a value is read, and how the reference and an editor describe it."""
+
+    def __init__(self, read: Callable[[Any], Any], title: str, *types: str, **schema: Any) -> None:
+        self._read = read
+        # Any value may be a string, since it may come from a variable.
+        self._schema = {"title": title, **(schema or {"type": [*types, "string"]})}
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(self._read)
+
+    def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
+        return dict(self._schema)
+
+
+def one_of(*choices: str) -> Kind:
     def fold(name: str) -> str:
         return re.sub(r"[-_ ]", "", name.lower())
 
@@ -171,40 +182,23 @@ def one_of(*choices: str) -> Callable[[Any], str]:
         hint = did_you_mean(text(value), choices)
         raise ValueError(f"{shown(value)} is not one of {listing(choices)}.{hint}")
 
-    return choose
-
-
-def _schema(title: str, *types: str) -> WithJsonSchema:
-    # Any value may be a string, since it may come from a variable.
-    return WithJsonSchema({"title": title, "type": [*types, "string"]})
-
-
-def choice(*choices: str) -> Any:
-    """Metadata for a key that takes one of a few words."""
     spellings = sorted({s for c in choices for s in (c, c.lower(), c.upper())})
     options = [{"enum": spellings}, {"type": "string", "pattern": r"\$\{"}]
-    schema = WithJsonSchema({"title": ", ".join(choices), "anyOf": options})
-    return Annotated[str, PlainValidator(one_of(*choices)), schema]
+    return Kind(choose, ", ".join(choices), anyOf=options)
 
 
-Text = Annotated[str, PlainValidator(text), _schema("text", "number", "boolean")]
-Word = Annotated[str, PlainValidator(word), _schema("text", "number")]
-Words = Annotated[tuple[str, ...], PlainValidator(words), _schema("list", "array")]
-Count = Annotated[int, PlainValidator(lambda v: whole_number(v, 0)), _schema("number", "integer")]
-ReplicaCount = Annotated[
-    int | Parameter,
-    PlainValidator(replica_count),
-    _schema("number or parameter", "integer", "object"),
-]
-Size = Annotated[int, PlainValidator(size), _schema("number", "integer")]
-Processes = Annotated[
-    int | Literal["auto"], PlainValidator(processes), _schema("number or auto", "integer")
-]
-Boolean = Annotated[bool, PlainValidator(boolean), _schema("true or false", "boolean")]
-Seconds = Annotated[float, PlainValidator(seconds), _schema("duration", "number")]
-Timeout = Annotated[float, PlainValidator(positive_seconds), _schema("duration", "number")]
-Cpus = Annotated[float, PlainValidator(cpus), _schema("number", "number")]
-Price = Annotated[float, PlainValidator(money), _schema("amount", "number")]
-CostLimit = Annotated[float, PlainValidator(cost_limit), _schema("amount", "number")]
-Store = Annotated[str, PlainValidator(store), _schema("URI")]
-Memory = Annotated[str, PlainValidator(memory), _schema("amount")]
+Text = Annotated[str, Kind(text, "text", "number", "boolean")]
+Word = Annotated[str, Kind(word, "text", "number")]
+Words = Annotated[tuple[str, ...], Kind(words, "list", "array")]
+Count = Annotated[int, Kind(lambda value: whole_number(value, 0), "number", "integer")]
+Size = Annotated[int, Kind(lambda value: whole_number(value, 1, MAX_REPLICAS), "number", "integer")]
+Workers = Annotated[int | Parameter, Kind(workers, "number or parameter", "integer", "object")]
+Processes = Annotated[int | Literal["auto"], Kind(processes, "number or auto", "integer")]
+Boolean = Annotated[bool, Kind(boolean, "true or false", "boolean")]
+Seconds = Annotated[float, Kind(seconds, "duration", "number")]
+Timeout = Annotated[float, Kind(positive_seconds, "duration", "number")]
+Cpus = Annotated[float, Kind(cpus, "number", "number")]
+Price = Annotated[float, Kind(money, "amount", "number")]
+CostLimit = Annotated[float, Kind(cost_limit, "amount", "number")]
+Store = Annotated[str, Kind(store, "URI")]
+Memory = Annotated[str, Kind(memory, "amount")]

@@ -1,12 +1,10 @@
 """The tasks that supply archives, and the hidden inputs through which other tasks take them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from trainpool.ir.pipeline import Json, Pipeline, Task, step_spec
+from trainpool.ir.pipeline import ALWAYS, Json, Pipeline, Task, at, step_spec
 from trainpool.runtime.specs.task import FROM_TEXT, HIDDEN
 
 # Format 2 has archives that several steps write, a part each.
@@ -40,6 +38,10 @@ class Carrier:
     python: str
     kubernetes: Json
 
+    def executor(self, program: str, *arguments: str) -> Json:
+        command = [self.python, "-c", program]
+        return {"container": {"image": self.image, "command": command, "args": [*arguments]}}
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -54,56 +56,20 @@ class Producer:
     """A step that writes a carried archive, or an importer that names a stored one."""
 
     role: str
-    # The start of the archive's digest.
+    # The start of the archive's digest, which is all that a pipeline tells.
     key: str
-    executor: Json
-    kubernetes: Json = field(default_factory=dict)
+    digest: str = ""
+    # Of a stored one, with what the plan says of it.
+    uri: str | None = None
+    facts: Json = field(default_factory=dict)
+    # Of a carried one. A held text is in the command of another step.
     text: str = ""
-    # The executor that has the text, where the step's own command does not.
-    holder: Json | None = None
-
-    @classmethod
-    def carrying(
-        cls, role: str, digest: str, text: str, carrier: Carrier, reader: Reader | None
-    ) -> Producer:
-        def executor(program: str, *arguments: str) -> Json:
-            command = [carrier.python, "-c", program]
-            return {"container": {"image": carrier.image, "command": command, "args": [*arguments]}}
-
-        if reader is None:
-            step, holder = executor(_WRITE, _PATH, "{{$}}", text), None
-        else:
-            step = executor(reader.program, _PATH, digest, *reader.arguments)
-            holder = executor("pass", f"{digest}:{text}")
-        return cls(role, key_of(digest), step, carrier.kubernetes, text, holder)
-
-    @classmethod
-    def importing(cls, role: str, digest: str, uri: str, metadata: Json) -> Producer:
-        importer = {
-            "artifactUri": {"constant": uri},
-            "typeSchema": ANY_ARTIFACT,
-            "metadata": metadata,
-        }
-        return cls(role, key_of(digest), {"importer": importer})
+    carrier: Carrier | None = None
+    is_held: bool = False
 
     @property
     def name(self) -> str:
         return f"{HIDDEN}{self.role}-{self.key}"
-
-    @property
-    def importer(self) -> Json:
-        found: Json = self.executor.get("importer", {})
-        return found
-
-    @property
-    def uri(self) -> str | None:
-        uri: str | None = self.importer.get("artifactUri", {}).get("constant")
-        return uri
-
-    @property
-    def carrier(self) -> Carrier:
-        container = self.executor["container"]
-        return Carrier(container["image"], container["command"][0], self.kubernetes)
 
 
 def key_of(digest: str) -> str:
@@ -135,30 +101,30 @@ def ask_for(task: Task, key: str) -> None:
 
 
 def asked_by(component: Json) -> list[str]:
-    names = component.get("inputDefinitions", {}).get("artifacts", {})
+    names = at(component, "inputDefinitions", "artifacts")
     return [found[1] for name in names if (found := _INPUT.fullmatch(name))]
 
 
 def can_take_inputs(task_spec: Json) -> bool:
     """Kubeflow runs an exit task once after each task that it depends on, so it gets none."""
-    strategy: str | None = task_spec.get("triggerPolicy", {}).get("strategy")
-    return strategy != "ALL_UPSTREAM_TASKS_COMPLETED"
+    return at(task_spec, "triggerPolicy").get("strategy") != ALWAYS
 
 
 def producers_in(pipeline: Pipeline) -> dict[str, Producer]:
-    """To be read. For `connect`, one that carries its archive must be made anew."""
+    """By the start of their digests."""
     found: dict[str, Producer] = {}
     tasks = {task.name: task for task in pipeline.tasks if _supplies(task.name)}
     named = filter(None, map(_PRODUCER.fullmatch, tasks))
     for name in sorted(named, key=lambda name: float(name[3] or "inf")):
         task, holder = tasks[name[0]], tasks.get(_HOLDER + name[2])
-        first = Producer(name[1], name[2], task.executor, task.kubernetes)
-        producer = found.setdefault(name[2], first)
-        if holder:
-            producer.holder = {"container": holder.container}
-            producer.text = holder.command[-1].partition(":")[2]
+        producer = found.setdefault(name[2], Producer(name[1], name[2]))
+        if task.importer:
+            producer.uri = at(task.importer, "artifactUri").get("constant")
+            producer.facts = at(task.importer, "metadata")
         elif task.container:
-            producer.text += task.command[-1]
+            producer.text += holder.command[-1].partition(":")[2] if holder else task.command[-1]
+            producer.carrier = Carrier(task.container["image"], task.command[0], task.kubernetes)
+            producer.is_held = bool(holder)
     return found
 
 
@@ -168,7 +134,7 @@ def are_connected(pipeline: Pipeline) -> bool:
     return all(home is None or not can_take_inputs(home.spec) for home in homes)
 
 
-def connect(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
+def connect(pipeline: Pipeline, producers: Mapping[str, Producer], reader: Reader | None) -> None:
     """Put these in place of any earlier ones, at the top, and lead each to the tasks that ask."""
     components = pipeline.spec["components"]
     exits = [task for task in pipeline.tasks if not can_take_inputs(task.spec) and task.is_dag]
@@ -183,15 +149,20 @@ def connect(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
     pipeline.forget_tasks()
     for name, spec in (pair for home in homes for pair in home["dag"]["tasks"].items()):
         if found := _PRODUCER.fullmatch(name):
-            _define(pipeline, spec, producers[found[2]])
-    _hold(pipeline, {_HOLDER + key: each.holder for key, each in producers.items() if each.holder})
+            _define(pipeline, spec, producers[found[2]], reader)
+    if reader:
+        _hold(pipeline, producers)
 
 
-def _hold(pipeline: Pipeline, holders: Mapping[str, Json]) -> None:
+def _hold(pipeline: Pipeline, producers: Mapping[str, Producer]) -> None:
     """It is the group that is skipped, since a step's own driver would copy its container."""
-    if not holders:
+    tasks = {}
+    for key, each in producers.items():
+        if each.carrier and not each.uri:
+            executor = each.carrier.executor("pass", f"{each.digest}:{each.text}")
+            tasks[_HOLDER + key] = pipeline.add_step(_HOLDER + key, executor).spec
+    if not tasks:
         return
-    tasks = {name: pipeline.add_step(name, executor).spec for name, executor in holders.items()}
     pipeline.spec["components"][f"comp-{_HOLDERS}"] = {"dag": {"tasks": tasks}}
     group = {**step_spec(_HOLDERS), "triggerPolicy": {**NEVER}}
     pipeline.spec["root"]["dag"]["tasks"][_HOLDERS] = group
@@ -230,11 +201,18 @@ def _connect_dag(dag: Json, components: Json, producers: Mapping[str, Producer] 
             spec["dependentTasks"] = sorted(after)
 
 
-def _define(pipeline: Pipeline, spec: Json, producer: Producer) -> None:
-    task = pipeline.add_step(producer.name, producer.executor, spec)
+def _define(pipeline: Pipeline, spec: Json, producer: Producer, reader: Reader | None) -> None:
+    task, carrier = pipeline.add_step(producer.name, {}, spec), producer.carrier
+    if producer.uri:
+        named = {"artifactUri": {"constant": producer.uri}, "typeSchema": ANY_ARTIFACT}
+        task.executor["importer"] = {**named, "metadata": producer.facts}
+        task.give("uri", producer.uri)
+    elif carrier:
+        command = [_WRITE, _PATH, "{{$}}", producer.text]
+        if reader:
+            command = [reader.program, _PATH, producer.digest, *reader.arguments]
+        task.executor.update(carrier.executor(*command))
+        task.set_kubernetes(carrier.kubernetes)
     task.define("output", "artifacts", _OUTPUT, {"artifactType": ANY_ARTIFACT})
-    task.set_kubernetes(producer.kubernetes)
     # A new artifact would make each task that takes it miss its own cache.
     spec["cachingOptions"] = {"enableCache": True}
-    if producer.uri:
-        task.give("uri", producer.uri)

@@ -11,11 +11,14 @@ from typing import Any
 
 import yaml
 
+from trainpool.config import yaml_guard
 from trainpool.config.reader import describe_yaml_error
 from trainpool.errors import InputError
-from trainpool.ir import yaml_guard
 from trainpool.ir.pipeline import Pipeline
 
+LIMITS = yaml_guard.Limits(
+    depth=64, values=1_000_000, bytes=64 << 20, digits=1000, remedy="Split the pipeline."
+)
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _BaseDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _EXPECTED = "Give a .py file, package.module:function, or YAML that KFP v2 compiled."
@@ -81,10 +84,10 @@ def parse(text: str, origin: str) -> Pipeline:
 
 def _documents(text: str, origin: str) -> list[Any]:
     if text.lstrip().startswith(("{", "[")):
-        yaml_guard.check_json(text, origin)
+        yaml_guard.check_json(text, origin, LIMITS)
         with contextlib.suppress(ValueError):
             return [json.loads(text)]
-    yaml_guard.check_yaml(text, origin, _Loader)
+    yaml_guard.check_yaml(text, origin, _Loader, LIMITS)
     return [found for found in yaml.load_all(text, _Loader) if found is not None]
 
 

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from trainpool.errors import InputError, listing
 from trainpool.ir import conditions
 from trainpool.ir.parameters import is_required
-from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.ir.pipeline import KINDS, Json, Pipeline, Task, at
 
 CHANNEL = "pipelinechannel--"
-# For parameters and for artifacts: the key in the IR, and the word in its field names.
-KINDS = (("parameters", "Parameter"), ("artifacts", "Artifact"))
 
 
 def upstream(spec: Json) -> set[str]:
-    sources = (s for kind, _ in KINDS for s in spec.get("inputs", {}).get(kind, {}).values())
+    sources = (s for kind, _ in KINDS for s in at(spec, "inputs", kind).values())
     made = (each for source in sources for each in source.values() if isinstance(each, dict))
     producers = {each["producerTask"] for each in made if "producerTask" in each}
     return producers | set(spec.get("dependentTasks", []))
@@ -24,16 +22,6 @@ def upstream(spec: Json) -> set[str]:
 def in_order(tasks: Json) -> list[str]:
     waiting = {name: sorted(upstream(spec)) for name, spec in sorted(tasks.items())}
     return list(graphlib.TopologicalSorter(waiting).static_order())
-
-
-def output_sources(wiring: Json) -> list[tuple[str, str]]:
-    """The tasks that may give one output of a DAG, and their names for it."""
-    sources = [wiring.get("valueFromParameter"), *wiring.get("artifactSelectors", [])]
-    sources += wiring.get("valueFromOneof", {}).get("parameterSelectors", [])
-    return [
-        (each["producerSubtask"], each.get("outputParameterKey") or each["outputArtifactKey"])
-        for each in filter(None, sources)
-    ]
 
 
 def check(pipeline: Pipeline) -> None:
@@ -57,7 +45,7 @@ def _faults(task: Task) -> Iterator[str]:
     for kind, word in KINDS:
         for name, source in bound.get(kind, {}).items():
             outer, made = source.get(f"componentInput{word}"), source.get(f"taskOutput{word}")
-            if outer and outer not in dag.get("inputDefinitions", {}).get(kind, {}):
+            if outer and outer not in at(dag, "inputDefinitions", kind):
                 yield _of_a_field(outer) or (
                     f"KFP's compiler has not passed {outer.removeprefix(CHANNEL)} down to it. Move "
                     "the block around it into a @dsl.pipeline of its own, with that as an input."
@@ -65,7 +53,7 @@ def _faults(task: Task) -> Iterator[str]:
             if made:
                 producer, key = made["producerTask"], made[f"output{word}Key"]
                 component = Task(task.pipeline, "", beside[producer], task.parent).component
-                if key not in component.get("outputDefinitions", {}).get(kind, {}):
+                if key not in at(component, "outputDefinitions", kind):
                     fault = f"its input {name} is {key} of {producer}, which has none."
                     yield _of_a_field(key) or fault
     item = task.spec.get("parameterIterator", {}).get("itemInput")

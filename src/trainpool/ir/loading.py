@@ -16,7 +16,7 @@ from typing import Any
 
 from trainpool.config.text import read_text
 from trainpool.errors import InputError, TrainpoolError, did_you_mean, listing
-from trainpool.ir import files, quick_kfp, yaml_guard
+from trainpool.ir import files, quick_kfp
 from trainpool.ir.pipeline import Json, Pipeline
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
@@ -38,7 +38,7 @@ def load(source: Any) -> tuple[Pipeline, Callable[[], str]]:
     is_file = os.path.exists(where) or where.endswith((".yaml", ".yml", ".json"))
     if _DOTTED.fullmatch(where) and not is_file:
         return load(_choose(_import(where, lambda: _import_module(where)), where, name))
-    text = read_text(Path(reference), yaml_guard.MAX_BYTES)
+    text = read_text(Path(reference), files.LIMITS.bytes)
     return replace(files.parse(text, reference), file=Path(reference)), lambda: text
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainpool.config import values
-from trainpool.config.reader import PastLimit, parse, typed
+from trainpool.config.reader import parse, typed
+from trainpool.config.yaml_guard import PastLimit
 from trainpool.errors import InputError, did_you_mean, listing
 from trainpool.ir.pipeline import Pipeline
 

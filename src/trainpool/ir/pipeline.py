@@ -18,9 +18,20 @@ from typing import Any
 from trainpool.errors import InputError
 
 Json = dict[str, Any]
+# For parameters and for artifacts: the key in the IR, and the word in its field names.
+KINDS = (("parameters", "Parameter"), ("artifacts", "Artifact"))
+# The trigger of an exit task, and of one that ignores failures.
+ALWAYS = "ALL_UPSTREAM_TASKS_COMPLETED"
 TAGS_VARIABLE = "TRAINPOOL_TAGS"
 _GOOGLE_LAUNCHER = "google_cloud_pipeline_components.container."
 _MAX_NESTING = 64
+
+
+def at(data: Json, *keys: str) -> Json:
+    """The mapping behind these keys. The IR leaves out those that are empty."""
+    for key in keys:
+        data = data.get(key, {})
+    return data
 
 
 @dataclass(eq=False)
@@ -58,18 +69,15 @@ class Task:
     @property
     def container(self) -> Json:
         """Empty for a DAG or an importer."""
-        found: Json = self.executor.get("container", {})
-        return found
+        return at(self.executor, "container")
 
     @property
     def importer(self) -> Json:
-        found: Json = self.executor.get("importer", {})
-        return found
+        return at(self.executor, "importer")
 
     @property
     def executor(self) -> Json:
-        found: Json = self.pipeline.executors.get(self.component.get("executorLabel", ""), {})
-        return found
+        return at(self.pipeline.executors, self.component.get("executorLabel", ""))
 
     @property
     def command(self) -> list[str]:
@@ -86,21 +94,18 @@ class Task:
     @property
     def inputs(self) -> Json:
         """The definitions of the component's input parameters."""
-        parameters: Json = self.component.get("inputDefinitions", {}).get("parameters", {})
-        return parameters
+        return at(self.component, "inputDefinitions", "parameters")
 
     @property
     def bound(self) -> Json:
         """Where its input parameters come from."""
-        parameters: Json = self.spec.get("inputs", {}).get("parameters", {})
-        return parameters
+        return at(self.spec, "inputs", "parameters")
 
     @property
     def kubernetes(self) -> Json:
         """What kfp-kubernetes has set on it."""
         executors = self.pipeline.platform_executors("kubernetes")
-        settings: Json = executors.get(self.component.get("executorLabel", ""), {})
-        return settings
+        return at(executors, self.component.get("executorLabel", ""))
 
     @property
     def is_dag(self) -> bool:
@@ -171,19 +176,15 @@ class Pipeline:
 
     @property
     def executors(self) -> Json:
-        executors: Json = self.spec.get("deploymentSpec", {}).get("executors", {})
-        return executors
+        return at(self.spec, "deploymentSpec", "executors")
 
     @property
     def inputs(self) -> Json:
         """The definitions of its input parameters."""
-        parameters: Json = self.spec["root"].get("inputDefinitions", {}).get("parameters", {})
-        return parameters
+        return at(self.spec["root"], "inputDefinitions", "parameters")
 
     def platform_executors(self, platform: str) -> Json:
-        section = (self.platform or {}).get("platforms", {}).get(platform, {})
-        executors: Json = section.get("deploymentSpec", {}).get("executors", {})
-        return executors
+        return at(self.platform or {}, "platforms", platform, "deploymentSpec", "executors")
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -211,19 +212,17 @@ class Pipeline:
         for name, spec in sorted(dag["dag"].get("tasks", {}).items()):
             task = Task(self, name, spec, parent)
             yield task
-            if task.is_dag:
-                self._check_nesting(task)
-            if task.is_dag and task.component_name not in seen:
+            if not task.is_dag:
+                continue
+            outer = [each.component_name for each in task.ancestors]
+            if len(outer) >= _MAX_NESTING or task.component_name in outer:
+                raise InputError(
+                    f"{self.origin}: {name}: sub-pipelines, loops and conditions are nested more "
+                    f"than {_MAX_NESTING} deep. Flatten the pipeline."
+                )
+            if task.component_name not in seen:
                 seen.add(task.component_name)
                 yield from self._walk(task.component, task, seen)
-
-    def _check_nesting(self, dag: Task) -> None:
-        outer = [task.component_name for task in dag.ancestors]
-        if len(outer) >= _MAX_NESTING or dag.component_name in outer:
-            raise InputError(
-                f"{self.origin}: {dag.name}: sub-pipelines, loops and conditions are nested more "
-                f"than {_MAX_NESTING} deep. Flatten the pipeline."
-            )
 
     @cached_property
     def _uses(self) -> Counter[tuple[str, str]]:
@@ -252,7 +251,7 @@ class Pipeline:
         """Hand a task the item of each loop around it, as inputs named `prefix` and a number."""
         chain = [*task.ancestors, task]
         for depth, loop in enumerate(task.ancestors):
-            for kind, key in (("parameters", "Parameter"), ("artifacts", "Artifact")):
+            for kind, key in KINDS:
                 source = loop.spec.get(f"{key.lower()}Iterator", {}).get("itemInput")
                 if source is None:
                     continue

@@ -19,7 +19,7 @@ if not(float(value).is_integer() and int(least)<=float(value)<={MOST_WORKERS}):
 
 def connect(task: Task, name: str) -> list[Json]:
     """Return the specs of the tasks at the top that are this task, or hold it."""
-    components, through = task.pipeline.spec["components"], f"{WORKERS}-{name}"
+    through = f"{WORKERS}-{name}"
     task.define("input", "parameters", WORKERS, dict(_INTEGER))
 
     def lead(dag: Json, source: str) -> list[Json]:
@@ -28,7 +28,7 @@ def connect(task: Task, name: str) -> list[Json]:
             held = Task(task.pipeline, "", spec, None)
             if spec is task.spec:
                 held.bind("parameters", WORKERS, {"componentInputParameter": source})
-            elif held.is_dag and lead(components[held.component_name], through):
+            elif held.is_dag and lead(held.component, through):
                 held.define("input", "parameters", through, dict(_INTEGER))
                 held.bind("parameters", through, {"componentInputParameter": source})
             else:
@@ -49,9 +49,8 @@ def check_first(
         spec["dependentTasks"] = sorted({*spec.get("dependentTasks", []), step})
     if not waiting:
         return
-    arguments = [name, str(least), "{{$.inputs.parameters['value']}}"]
-    container = {"image": carrier.image, "command": [carrier.python, "-c", _CHECK]}
-    task = pipeline.add_step(step, {"container": {**container, "args": arguments}})
+    executor = carrier.executor(_CHECK, name, str(least), "{{$.inputs.parameters['value']}}")
+    task = pipeline.add_step(step, executor)
     pipeline.spec["root"]["dag"]["tasks"][step] = task.spec
     task.spec["cachingOptions"] = {"enableCache": True}
     task.define("input", "parameters", "value", dict(_INTEGER))

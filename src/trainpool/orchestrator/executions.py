@@ -35,13 +35,15 @@ class Cancelled(Exception):
 
 
 class Executions:
-    def __init__(self, starter: Starter, recorder: Recorder, earlier: reuse.Reuse) -> None:
-        self._starter, self._recorder, self._reuse = starter, recorder, earlier
+    def __init__(
+        self, tasks: dict[Task, LocalTask], starter: Starter, recorder: Recorder, old: reuse.Reuse
+    ) -> None:
+        self._tasks, self._starter, self._recorder, self._reuse = tasks, starter, recorder, old
         self.ended: list[Ended] = []
 
-    def outputs_of(self, local: LocalTask, arguments: Json, index: list[int]) -> Json | None:
+    def outputs_of(self, task: Task, arguments: Json, index: list[int]) -> Json | None:
         """None if it has failed."""
-        task, run_level = local.task, self._starter.run_level(Path(local.task.name))
+        run_level = self._starter.run_level(Path(task.name))
         values = self._recorder.scrubbed(executor_io.own_values(task, arguments, run_level))
         new = described(TaskExecution(task.name, "running", index=index, parameters=values), task)
         if not task.container:
@@ -52,7 +54,7 @@ class Executions:
         elif self._starter.stopped.is_set():
             raise Cancelled
         else:
-            ended = self._reuse_or_execute(local, arguments, new)
+            ended = self._reuse_or_execute(self._tasks[task], arguments, new)
         self.ended.append(ended)
         if self._starter.stopped.is_set():
             raise Cancelled

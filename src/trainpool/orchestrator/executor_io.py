@@ -12,7 +12,7 @@ from typing import Any
 from trainpool.errors import TrainpoolError
 from trainpool.ir.graph import CHANNEL
 from trainpool.ir.parameters import is_required
-from trainpool.ir.pipeline import Json, Task
+from trainpool.ir.pipeline import Json, Task, at
 from trainpool.results import Artifact
 from trainpool.runtime.errors import Problem
 from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
@@ -48,21 +48,17 @@ def executor_input(
     task: Task, arguments: Mapping[str, Any], folder: Path, run_level: Mapping[str, str]
 ) -> Json:
     _check_none(task, arguments)
-    wanted = task.component.get("inputDefinitions", {}).get("artifacts", {})
+    wanted = at(task.component, "inputDefinitions", "artifacts")
     values = {name: d["defaultValue"] for name, d in task.inputs.items() if "defaultValue" in d}
     values.update({k: v for k, v in arguments.items() if k not in wanted and v is not None})
     values = {name: declared(value, task.inputs.get(name, {})) for name, value in values.items()}
-    artifacts = {
-        name: {"artifacts": [_describe(name, item) for item in _as_list(arguments[name])]}
-        for name in wanted
-        if arguments.get(name) is not None
-    }
+    artifacts = {n: _listed(n, arguments[n]) for n in wanted if arguments.get(n) is not None}
     built: Json = {
         "inputs": {"parameterValues": dict(values), "artifacts": artifacts},
         "outputs": offered(task, folder),
     }
     # A constant or a default may hold placeholders, as an f-string in a pipeline does.
-    resolver, bound = Resolver(built, run_level), task.spec.get("inputs", {}).get("parameters", {})
+    resolver, bound = Resolver(built, run_level), task.bound
     constants = [name for name in values if "runtimeValue" in bound.get(name, {"runtimeValue": 1})]
     filled = {name: resolved(values[name], resolver) for name in constants}
     return {**built, "inputs": {**built["inputs"], "parameterValues": {**values, **filled}}}
@@ -70,14 +66,14 @@ def executor_input(
 
 def offered(task: Task, folder: Path) -> Json:
     """Where the task is to write its outputs."""
-    outputs = task.component.get("outputDefinitions", {})
+    outputs, artifacts = at(task.component, "outputDefinitions"), {}
+    for name, definition in at(outputs, "artifacts").items():
+        title = at(definition, "artifactType").get("schemaTitle", "system.Artifact")
+        artifacts[name] = _listed(name, TypedArtifact(str(folder / name), {}, title))
     return {
         "outputFile": str(folder / "executor_output.json"),
         "parameters": {n: {"outputFile": str(folder / n)} for n in outputs.get("parameters", {})},
-        "artifacts": {
-            name: {"artifacts": [_describe(name, _blank(definition, folder / name))]}
-            for name, definition in outputs.get("artifacts", {}).items()
-        },
+        "artifacts": artifacts,
     }
 
 
@@ -92,7 +88,7 @@ def own_values(task: Task, arguments: Mapping[str, Any], run_level: Mapping[str,
 
 def _check_none(task: Task, arguments: Mapping[str, Any]) -> None:
     """An input that is None is left out, which only an optional one can be."""
-    bound = task.spec.get("inputs", {}).get("parameters", {})
+    bound = task.bound
     for name in (name for name in bound if name in arguments and arguments[name] is None):
         source = bound[name].get("componentInputParameter", name).removeprefix(CHANNEL)
         if name in task.inputs and is_required(task.inputs[name]):
@@ -181,15 +177,9 @@ def resolved(value: Any, resolver: Resolver) -> Any:
     return resolver.text(value) if isinstance(value, str) else value
 
 
-def _as_list(value: Any) -> list[TypedArtifact]:
-    return value if isinstance(value, list) else [value]
-
-
-def _blank(definition: Json, path: Path) -> TypedArtifact:
-    title = definition.get("artifactType", {}).get("schemaTitle", "system.Artifact")
-    return TypedArtifact(str(path), {}, title)
-
-
-def _describe(name: str, artifact: TypedArtifact) -> Json:
-    kind = {"schemaTitle": artifact.schema_title, "schemaVersion": "0.0.1"}
-    return {"name": name, "type": kind, "uri": artifact.uri, "metadata": artifact.metadata}
+def _listed(name: str, given: TypedArtifact | list[TypedArtifact]) -> Json:
+    listed = []
+    for each in given if isinstance(given, list) else [given]:
+        kind = {"schemaTitle": each.schema_title, "schemaVersion": "0.0.1"}
+        listed.append({"name": name, "type": kind, "uri": each.uri, "metadata": each.metadata})
+    return {"artifacts": listed}

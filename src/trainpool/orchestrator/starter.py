@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import signal
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -24,6 +25,7 @@ from trainpool.runtime.step.placeholders import Resolver
 from trainpool.runtime.step.project import SCRIPT, SOURCE
 from trainpool.runtime.step.workload import USED
 from trainpool.runtime.system import events
+from trainpool.runtime.system.processes import on_stop_signal
 from trainpool.targets.execution import Execution, Running, with_site_hook
 
 
@@ -35,10 +37,25 @@ class Starter:
         self._first_run, self._secrets = first_run, secrets
         self._created = datetime.now(timezone.utc).isoformat()
         self._running: set[Running] = set()
-        # The first signal that came.
-        self.signal, self.stopped = 0, threading.Event()
+        # The first signal that came, and whether it stands for `trainpool cancel`.
+        self.signal, self.is_cancelled, self.stopped = 0, False, threading.Event()
 
-    def stop(self, number: int) -> None:
+    @contextlib.contextmanager
+    def passing_stops_on(self) -> Iterator[None]:
+        def cancel() -> None:
+            self.is_cancelled = not self.signal
+            self._stop(signal.SIGTERM)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        previous = on_stop_signal(self._stop) if is_main else {}
+        self._folder.on_cancel(cancel)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _stop(self, number: int) -> None:
         self.signal = self.signal or number
         self.stopped.set()
         for running in list(self._running):

@@ -1,18 +1,20 @@
 """Sum up a local run: what is known as it starts, and what its executions come to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainpool.compiler.rewrite import Rewrite
+from trainpool.ir.archives import is_added
 from trainpool.ir.loops import is_in_loop
-from trainpool.ir.pipeline import Task
 from trainpool.orchestrator import executor_io
+from trainpool.orchestrator.local_task import LocalTask
 from trainpool.packaging.credentials import without_credentials
 from trainpool.planning.setups import setups_of
 from trainpool.results import RunResult, TaskExecution, TaskResult, TaskTime, totals, worst
 from trainpool.runs import json_files
 from trainpool.targets.client import iterations_of
+from trainpool.targets.versions import commit_of
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,12 @@ class Ended:
 
 
 def at_start(
-    rewrite: Rewrite, steps: Sequence[Task], arguments: Mapping[str, Any], code: dict[str, str]
+    rewrite: Rewrite, tasks: Collection[LocalTask], given: Mapping[str, Any], retry_of: str | None
 ) -> RunResult:
-    inputs = rewrite.pipeline.spec["root"].get("inputDefinitions", {}).get("parameters", {})
+    steps = [each.task for each in tasks if not is_added(each.task)]
     parameters = {
-        name: arguments.get(name, executor_io.declared(d.get("defaultValue"), d))
-        for name, d in sorted(inputs.items())
+        name: given.get(name, executor_io.declared(d.get("defaultValue"), d))
+        for name, d in sorted(rewrite.pipeline.inputs.items())
     }
     archives = [replace(archive, files=[], left_out={}) for archive in rewrite.plan.archives]
     return RunResult(
@@ -48,7 +50,9 @@ def at_start(
         started=json_files.now(),
         parameters=without_credentials(parameters),
         plan=replace(rewrite.plan, archives=archives),
-        code_digests=code,
+        code_digests={each.task.path: each.code_digest for each in tasks if each.code_digest},
+        retry_of=retry_of,
+        git=commit_of(rewrite.pipeline),
         setups=setups_of(rewrite.pipeline, parameters),
     )
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from trainpool.errors import TrainpoolError
-from trainpool.ir import conditions, graph
-from trainpool.ir.graph import CHANNEL, KINDS
-from trainpool.ir.pipeline import Json, Pipeline, Task
+from trainpool.ir import conditions, graph, outputs
+from trainpool.ir.graph import CHANNEL
+from trainpool.ir.pipeline import ALWAYS, KINDS, Json, Pipeline, Task, at
 from trainpool.ir.values import FIELD
 from trainpool.orchestrator.executor_io import resolved
 from trainpool.runtime.step.placeholders import Resolver
@@ -18,7 +18,6 @@ from trainpool.runtime.step.placeholders import Resolver
 Execute = Callable[[Task, Json, list[int]], "Json | None"]
 # Each may take every core or GPU of the machine.
 _ITERATIONS_AT_ONCE = 2
-_ALWAYS = "ALL_UPSTREAM_TASKS_COMPLETED"
 
 
 class Walker:
@@ -34,7 +33,7 @@ class Walker:
 
     def _dag(self, dag: Task | None, given: Json, index: list[int]) -> Json | None:
         component = dag.component if dag else self._pipeline.spec["root"]
-        defined = component.get("inputDefinitions", {}).get("parameters", {})
+        defined = at(component, "inputDefinitions", "parameters")
         # None is the lack of a value, so a default takes its place.
         inputs = given | {
             n: d.get("defaultValue") for n, d in defined.items() if given.get(n) is None
@@ -47,25 +46,25 @@ class Walker:
         for name in graph.in_order(specs):
             task = self._tasks[dag and dag.component_name, name]
             before = graph.upstream(specs[name])
-            is_always = task.spec.get("triggerPolicy", {}).get("strategy") == _ALWAYS
+            is_always = at(task.spec, "triggerPolicy").get("strategy") == ALWAYS
             if is_always or (before <= made.keys() and (not failed or before & going_on)):
                 if is_always or failed:
                     going_on.add(name)
                 try:
-                    outputs = self._task(task, self._arguments(task, inputs, made), index)
+                    own = self._task(task, self._arguments(task, inputs, made), index)
                 except TrainpoolError as error:
                     self.problems.append(f"{task.path} failed: {error}")
-                    outputs = None
-                if outputs is None:
+                    own = None
+                if own is None:
                     failed.add(name)
                 else:
-                    made[name] = outputs
-        return None if failed else _outputs(component["dag"].get("outputs", {}), made)
+                    made[name] = own
+        return None if failed else outputs.of_dag(component, lambda name: made.get(name, {}))
 
     def _arguments(self, task: Task, inputs: Json, made: Mapping[str, Json]) -> Json:
         arguments = {}
         for kind, word in KINDS:
-            for name, source in task.spec.get("inputs", {}).get(kind, {}).items():
+            for name, source in at(task.spec, "inputs", kind).items():
                 if output := source.get(f"taskOutput{word}"):
                     value = made.get(output["producerTask"], {}).get(output[f"output{word}Key"])
                 elif status := source.get("taskFinalStatus"):
@@ -92,7 +91,7 @@ class Walker:
             return {}
         if task.is_dag:
             resolver = Resolver({"inputs": {"parameterValues": dict(arguments)}}, self._run_level)
-            for name, source in task.spec.get("inputs", {}).get("parameters", {}).items():
+            for name, source in task.bound.items():
                 if "runtimeValue" in source:
                     arguments[name] = resolved(arguments[name], resolver)
         start = self._dag if task.is_dag else self._execute
@@ -108,7 +107,7 @@ class Walker:
         with ThreadPoolExecutor(min(limit, _ITERATIONS_AT_ONCE)) as pool:
             results = list(pool.map(iteration, range(len(items)), items))
         done = [each for each in results if each is not None]
-        return _collected(task, done) if len(done) == len(results) else None
+        return outputs.of_loop(task, done) if len(done) == len(results) else None
 
 
 def _is_triggered(task: Task, arguments: Json) -> bool:
@@ -147,25 +146,3 @@ def _items(source: Json, arguments: Json) -> list[Any]:
         name = str(name).removeprefix(CHANNEL)
         raise TrainpoolError(f"a loop runs over {name}, which is {what}. Give it a list.")
     return items
-
-
-def _outputs(wiring: Json, made: Mapping[str, Json]) -> Json:
-    """With `dsl.OneOf` there are several sources, of which one has run."""
-    outputs = {}
-    for name, spec in {**wiring.get("parameters", {}), **wiring.get("artifacts", {})}.items():
-        for producer, key in graph.output_sources(spec):
-            if key in made.get(producer, {}):
-                outputs[name] = made[producer][key]
-    return outputs
-
-
-def _collected(loop: Task, iterations: list[Json]) -> Json:
-    """Over nested loops, parameters give a list of lists, and artifacts one list."""
-    defined = loop.component.get("outputDefinitions", {})
-    outputs: Json = {}
-    for name in [*defined.get("parameters", {}), *defined.get("artifacts", {})]:
-        outputs[name] = []
-        for value in (each[name] for each in iterations if name in each):
-            is_nested = isinstance(value, list) and name in defined.get("artifacts", {})
-            outputs[name] += value if is_nested else [value]
-    return outputs

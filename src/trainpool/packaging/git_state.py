@@ -19,16 +19,16 @@ _STATUS = ("status", "--porcelain=v2", "--branch", "-z", "--untracked-files=norm
 _NOT_OURS = (".", ":(glob,exclude)**/.trainpool/**", ":(glob,exclude)**/__pycache__/**")
 
 
-def git_state(folder: Path) -> GitState | None:
-    """None outside a repository, before its first commit, and without git."""
-    from trainpool.results import GitState
+def git_state_of(folder: Path | None) -> GitState | None:
+    """Of the repository that holds a pipeline's folder, or else of the current folder's."""
+    from trainpool.results import GitState  # Late, since `launch` does not wait for it.
 
-    fields = git_fields(folder)
+    fields = (folder and git_fields(folder)) or git_fields(Path())
     return GitState(**fields) if fields else None
 
 
 def git_fields(folder: Path) -> dict[str, Any] | None:
-    """The same as JSON, for `launch`, which does not wait for `results` to be imported."""
+    """As JSON. None outside a repository, before its first commit, and without git."""
     try:
         top = _git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
         lines = _git(Path(top), *_STATUS, "--", *_NOT_OURS).split("\0")[:-1]
@@ -59,8 +59,3 @@ def _git(folder: Path, *arguments: str) -> str:
     # Without the option, `status` takes a lock that fails the user's own git commands.
     command = ["git", "--no-optional-locks", *arguments]
     return os.fsdecode(subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout)
-
-
-def git_state_of(folder: Path | None) -> GitState | None:
-    """Of the repository that holds a pipeline's folder, or else of the current folder's."""
-    return (folder and git_state(folder)) or git_state(Path())

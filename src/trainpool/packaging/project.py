@@ -89,11 +89,12 @@ def _has_our_keys(path: Path) -> bool:
 
 def _is_config(path: Path) -> bool:
     """Other tools have a key of that name too, so the whole file must fit."""
-    from trainpool.config.layers import config_files, load_config, without_bases
+    from trainpool.config.layers import check_file, config_files, load_config
 
     try:
         if _has_our_keys(path):
-            return bool(without_bases(path))
+            check_file(path)
+            return True
         extends = b"extends" in _head(path).replace(b"\0", b"")
         return extends and any(map(_has_our_keys, config_files(load_config(path))))
     except TrainpoolError:

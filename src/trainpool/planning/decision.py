@@ -89,12 +89,9 @@ class Decision:
             path=self.task.path,
             runs_as="job" if self.is_job else "step",
             reason=self.reason,
-            replicas=len(self.nprocs),
-            world_size=sum(self.nprocs),
-            gpus=sum(pool.replicas * pool.accelerator_count for pool in self.pools),
+            **size_fields(self.pools),
             launcher=self.settings.launcher,
             image=self.image,
-            pools=self.pools,
             env=without_credentials(self.settings.env),
             settings=settings,
             origins=self.origins,
@@ -107,6 +104,16 @@ class Decision:
                 _fallback(n, each.summary(), settings) for n, each in self.fallbacks.items()
             ],
         )
+
+
+def size_fields(pools: list[Pool]) -> dict[str, Any]:
+    """Those of a `TaskPlan` or a `Fallback`."""
+    return {
+        "pools": pools,
+        "replicas": sum(pool.replicas for pool in pools),
+        "world_size": sum(pool.replicas * pool.nproc_per_node for pool in pools),
+        "gpus": sum(pool.replicas * pool.accelerator_count for pool in pools),
+    }
 
 
 def _fallback(number: int, plan: TaskPlan, first: dict[str, Any]) -> Fallback:

@@ -8,7 +8,6 @@ from trainpool.errors import did_you_mean
 from trainpool.ir.loops import is_in_loop
 from trainpool.planning import machines
 from trainpool.planning.decision import Decision
-from trainpool.planning.pools import plan_pools
 from trainpool.results import Pool, TaskPlan, hardware, per_hour
 
 _ANY_NVIDIA, _DEFAULT = "nvidia.com/gpu", "default"
@@ -72,14 +71,12 @@ def _folded(name: str) -> str:
     return machines.accelerator_name(name.strip().lower())
 
 
-def priced(decision: Decision, config: Config) -> Decision:
-    """After the target has completed the pools."""
+def priced(decision: Decision, named: list[Pool], config: Config) -> Decision:
+    """After the target has completed the `named` pools, and put its own name for an accelerator."""
     settings = decision.settings
     if not (settings.max_cost or merged(config, "prices")):
         return decision
     table, decision = _Table(config, settings.vertex.strategy), decision.copy()
-    # As they were before the target put its own name for an accelerator.
-    named = plan_pools(decision.copy(), len(decision.nprocs))
     decision.pools = [
         replace(pool, price=table.of(pool, named[-1 if number else 0].accelerator_type))
         for number, pool in enumerate(decision.pools)

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container
 
 from trainpool.config.per_task import Block, Selector, fold, is_glob, matches
 from trainpool.errors import InputError, did_you_mean, listing
@@ -13,17 +12,17 @@ from trainpool.ir.pipeline import Pipeline, Task
 _REMEDY = "there is nothing to distribute. Select another task."
 
 
-def select(pipeline: Pipeline, block: Block, optional: Container[str] = ()) -> list[Task]:
-    """What is written at one of the `optional` places need not select anything."""
-    if block.place is None:
+def select(pipeline: Pipeline, block: Block) -> list[Task]:
+    """A setting that gives way need not select anything."""
+    if block.start is None:
         return []
     steps = [task for task in pipeline.tasks if can_be_selected(task)]
     selectors = block.selectors()
-    if not selectors and block.place not in optional and not compiled_in(pipeline):
+    if not selectors and not block.start.gives_way and not _knows_its_selection(pipeline):
         example = next((task.name for task in steps if "train" in task.name), "TASK")
         raise InputError(
-            f"{block.place}: distributed_training selects no task. Add `enabled_for_node_names: "
-            f"[{example}]`. The tasks are {listing(_names(steps))}."
+            f"{block.start.place}: distributed_training selects no task. Add "
+            f"`enabled_for_node_names: [{example}]`. The tasks are {listing(_names(steps))}."
         )
     by_name: dict[str, list[Task]] = defaultdict(list)
     for task in steps:
@@ -37,16 +36,15 @@ def select(pipeline: Pipeline, block: Block, optional: Container[str] = ()) -> l
             found = [task for task in steps if matches(selector.text, task.names)]
         else:
             found = by_name.get(fold(selector.text), [])
-        if not found and selector.setting.place not in optional:
+        if not found and not selector.setting.gives_way:
             raise selector.setting.error(why_nothing(selector, pipeline, steps, _REMEDY))
         chosen.update(found)
     return [task for task in steps if task in chosen]
 
 
-def compiled_in(pipeline: Pipeline) -> list[Task]:
-    """The tasks that were selected when this file was compiled."""
-    marks = ((task, mark.read(task)) for task in pipeline.tasks if pipeline.file)
-    return [task for task, found in marks if found and found.is_selected]
+def _knows_its_selection(pipeline: Pipeline) -> bool:
+    marks = filter(None, map(mark.read, pipeline.tasks))
+    return bool(pipeline.file) and any(found.is_selected for found in marks)
 
 
 def selectors_of(task: Task, block: Block) -> list[Selector]:

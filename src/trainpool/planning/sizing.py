@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from trainpool.config.per_task import WORKER_COUNT, Block
 from trainpool.config.settings import Setting
@@ -11,11 +11,10 @@ from trainpool.errors import InputError
 from trainpool.ir import mark, values
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.planning import pools
+from trainpool.planning.decision import size_fields
 from trainpool.planning.traits import Platform
 from trainpool.results import Fallback, TaskPlan
 from trainpool.runtime.specs.task import MOST_WORKERS, WORKERS
-
-Sized = TypeVar("Sized", TaskPlan, Fallback)
 
 
 def declare(pipeline: Pipeline, block: Block, selected: Iterable[Task]) -> None:
@@ -89,16 +88,8 @@ def count(plan: TaskPlan, value: Any, target: Platform) -> int:
 
 
 def with_workers(pattern: TaskPlan, workers: int) -> TaskPlan:
-    fallbacks = [_sized(f, workers) if f.follows_parameter else f for f in pattern.fallbacks]
-    return replace(_sized(pattern, workers), fallbacks=fallbacks)
+    def size(choice: TaskPlan | Fallback) -> dict[str, Any]:
+        return size_fields(pools.sized(choice.pools, 1 + workers))
 
-
-def _sized(choice: Sized, workers: int) -> Sized:
-    own = pools.sized(choice.pools, 1 + workers)
-    return replace(
-        choice,
-        pools=own,
-        replicas=1 + workers,
-        world_size=sum(pool.replicas * pool.nproc_per_node for pool in own),
-        gpus=sum(pool.replicas * pool.accelerator_count for pool in own),
-    )
+    fallbacks = [replace(f, **size(f)) if f.follows_parameter else f for f in pattern.fallbacks]
+    return replace(pattern, **size(pattern), fallbacks=fallbacks)

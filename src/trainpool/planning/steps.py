@@ -1,7 +1,6 @@
 """Find what the entries under `steps` give each task that is not selected."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
 
 from trainpool.config.per_task import Selector, Steps, fold, is_glob, matches
 from trainpool.config.reader import KeyPath
@@ -17,25 +16,15 @@ _REMEDY = "`steps` cannot change it. Remove this entry."
 _OF_A_SOURCE = (("exclude",), ("include",))
 
 
-@dataclass
-class Given:
-    # Only the tasks that get something.
-    settings: dict[Task, dict[KeyPath, Setting]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-
 def resolve(
-    pipeline: Pipeline,
-    steps: Steps,
-    selected: Container[Task],
-    target: Platform,
-    optional: Container[str],
-) -> Given:
-    """An entry at one of the `optional` places need not match anything."""
-    given, entries = Given(), steps.entries()
+    pipeline: Pipeline, steps: Steps, selected: Container[Task], target: Platform
+) -> tuple[dict[Task, dict[KeyPath, Setting]], list[str]]:
+    """The settings of the tasks that get something, and notes."""
+    given, notes, entries = {}, list[str](), steps.entries()
     tasks = [task for task in pipeline.tasks if entries and selection.can_be_selected(task)]
-    for entry in (entry for entry in entries if entry.place not in optional):
-        given.notes += _check_entry(entry, pipeline, tasks, selected, entries)
+    for entry in (entry for entry in entries if not entry.gives_way):
+        notes += _check_entry(entry, pipeline, tasks, selected, entries)
+    overruled: dict[str, None] = {}
     passed_over: dict[str, list[str]] = {}
     for task in (task for task in tasks if task not in selected):
         marked, matched = mark.read(task), steps.resolve(task.names)
@@ -48,14 +37,21 @@ def resolve(
             unused = [own.pop(path) for path in _OF_A_SOURCE if path in own]
             if unused and not steps.has_key("source"):
                 raise unused[0].error("it has no use without `source`. Set that, or remove this.")
-        if own := for_target(own, target):
-            given.settings[task] = own
-    given.notes += [
+        own = for_target(own, target)
+        # A rehearsal must not have more than its file.
+        if pipeline.file and not marked:
+            overruled |= {f"{s.key} ({s.place})": None for s in own.values() if s.gives_way}
+            own = {path: setting for path, setting in own.items() if not setting.gives_way}
+        if own:
+            given[task] = own
+    notes += [
         f"steps: a glob does not give {keys} to the container component {listing(paths)}, whose "
         "image may have no Python. Under its name, give it these or set them to null."
         for keys, paths in passed_over.items()
     ]
-    return given
+    if overruled:
+        notes.append(f"steps: the compiled file is used without {listing(overruled)}")
+    return given, notes
 
 
 def withheld(task: Task, steps: Steps, own_keys: Container[str]) -> list[str]:
