@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from trainpool import runtime
+from trainpool.compiler import registry_rules
 from trainpool.components import builder
 from trainpool.packaging import archive
 from trainpool.packaging.bootstrap import boot_command, boot_source, program, runtime_archive
@@ -19,8 +20,8 @@ from trainpool.runtime.system.bootstrap import unpack
 
 RUNTIME = Path(runtime.__file__).parent
 SOURCES = sorted(RUNTIME.rglob("*.py"))
-TRAVELLING = SOURCES + sorted(Path(builder.__file__).parent.glob("*/*.py"))
-TRAVELLING.append(Path(builder.__file__).with_name("script_runner.py"))
+TRAVELLING = [*SOURCES, *sorted(Path(builder.__file__).parent.rglob("*.py"))]
+TRAVELLING.append(Path(registry_rules.__file__))
 
 
 def test_a_role_takes_only_what_it_needs():
@@ -121,11 +122,16 @@ def test_the_code_that_travels_has_every_statement_on_its_own_line(path):
     def statements(source):
         tree = ast.parse(source)
         for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                node.body = node.body[bool(ast.get_docstring(node)) :]
-        return ast.dump(tree, include_attributes=True)
+            is_block = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+            if is_block and ast.get_docstring(node):
+                node.body = node.body[1:] or node.body
+        return compile(tree, "", "exec")
 
-    assert statements(without_comments(path.read_text())) == statements(path.read_text())
+    source = path.read_text()
+    stripped = without_comments(source)
+    assert statements(stripped) == statements(source)
+    pairs = zip(stripped.split("\n"), source.split("\n"), strict=True)
+    assert all(new in (old, "") for new, old in pairs)
 
 
 def test_only_comments_and_docstrings_go():

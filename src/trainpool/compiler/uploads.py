@@ -42,6 +42,7 @@ def upload_archives(done: Rewrite) -> UploadResult:
 
 def upload_data(done: Rewrite, parameters: Json, sends: bool = True) -> None:
     """The pipeline and `parameters` then name the copies, even without `sends`."""
+    buckets = functools.cache(store.open_bucket)
 
     @functools.cache
     def upload(path: Path) -> str:
@@ -52,21 +53,21 @@ def upload_data(done: Rewrite, parameters: Json, sends: bool = True) -> None:
                 f"{done.target.traits.store_remedy}"
             )
         try:
-            return _upload(path, root, sends)
+            return _upload(path, root, buckets(root) if sends else None)
         except OSError as error:
             raise InputError(f"{error.filename}: cannot read it: {error.strerror}.") from None
 
     local_paths.replace_paths(done, parameters, upload)
 
 
-def _upload(path: Path, root: str, sends: bool) -> str:
+def _upload(path: Path, root: str, bucket: store.Bucket | None) -> str:
     """It keeps its name, since readers go by a file's ending."""
-    files, digest, bucket = _data_files(path), hashlib.sha256(), store.open_bucket(root)
+    files, digest = _data_files(path), hashlib.sha256()
     for name, source in files.items():
         with source.open("rb") as file:
             digest.update(b"%s\0%s\0" % (os.fsencode(name), transfer.hash_of(file).encode()))
     folder = f"{root}/data/{digest.hexdigest()}"
-    if not sends:
+    if bucket is None:
         return f"{folder}/{path.name}"
 
     def send(name: str) -> int | None:

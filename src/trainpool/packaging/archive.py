@@ -45,10 +45,6 @@ class Archive:
     def name(self) -> str:
         return self.digest + SUFFIX
 
-    @property
-    def text_size(self) -> int:
-        return -(-self.size * 5 // 4)
-
     @functools.cached_property
     def text(self) -> str:
         with self.open() as file:
@@ -106,7 +102,7 @@ def from_file(path: Path) -> Archive:
         return Archive(hash_of(file), file.tell(), path)
 
 
-def pack(files: Mapping[str, bytes], dense: bool = False) -> Archive:
+def pack(files: Mapping[str, bytes], dense: bool = False, level: int = 9) -> Archive:
     """The same files give the same bytes.
 
     A `dense` one takes a sixth less room, with bzip2, which a Python built by hand may lack.
@@ -120,11 +116,13 @@ def pack(files: Mapping[str, bytes], dense: bool = False) -> Archive:
     if dense and importlib.util.find_spec("_bz2"):
         import bz2
 
-        return from_bytes(bz2.compress(tar))
-    buffer = io.BytesIO()
-    with gzip.GzipFile("", "wb", 9, buffer, 0) as packed:
-        packed.write(tar)
-    return from_bytes(buffer.getvalue())
+        archive = from_bytes(bz2.compress(tar))
+    else:
+        with gzip.GzipFile("", "wb", level, buffer := io.BytesIO(), 0) as packed:
+            packed.write(tar)
+        archive = from_bytes(buffer.getvalue())
+    archive.files = {name: len(files[name]) for name in sorted(files) if name != ABOUT}
+    return archive
 
 
 def pack_component(files: Mapping[str, bytes]) -> Archive:

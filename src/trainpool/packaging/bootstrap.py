@@ -38,12 +38,11 @@ def boot_command(python: str, entry: str, archive: Archive, inline: bool) -> lis
 def boot_source(fetch: str) -> str:
     """Python whose first arguments are the entry and the runtime's reference."""
     text = without_comments((_ROOT / "system/bootstrap.py").read_text())
-    functions = [
-        ast.get_source_segment(text, node)
-        for node in ast.parse(text).body
-        if isinstance(node, ast.FunctionDef) and node.name in ("unpack", "start", fetch)
-    ]
-    body = re.sub("\n+", "\n", "\n".join(map(str, functions)))
+    lines: list[str] = []
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef) and node.name in ("unpack", "start", fetch):
+            lines += text.split("\n")[node.lineno - 1 : node.end_lineno]
+    body = "\n".join(filter(None, lines))
     return f"{_HEAD}from typing import IO, Any\n{body}\nstart(*sys.argv[1:3],{fetch})\n"
 
 
@@ -69,7 +68,7 @@ def runtime_archive(
 ) -> Archive:
     """The entries and what they import, less modules that are imported late and never reached.
 
-    `more` are the names and texts of other files. Keeping the `comments` is quicker.
+    `more` are the names and texts of other files. With `comments`, time counts more than room.
     """
     files: dict[str, str] = {}
     wanted = [f"entrypoints.{entry}" for entry in entries]
@@ -83,7 +82,8 @@ def runtime_archive(
     if not comments:
         files = {path: without_comments(text) for path, text in files.items()}
     files.update({f"entrypoints/{name}": text for name, text in more})
-    return pack({f"trainpool_runtime/{name}": text.encode() for name, text in files.items()})
+    named = {f"trainpool_runtime/{name}": text.encode() for name, text in files.items()}
+    return pack(named, level=5 if comments else 9)
 
 
 def _named_in(text: str, package: str) -> Iterator[str]:

@@ -1,21 +1,28 @@
-"""Leave the comments out of our own code when it travels."""
+"""Leave the comments out of our own code when it travels.
 
-import ast
+To parse it would take a third of a compilation, so a test does that, for each file that travels.
+"""
 
-_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
+import re
+
+_TOKEN = re.compile(
+    r"""
+      ^\ *(?P<comment>\#.*)
+    # A docstring opens the file or a block. One that is a whole body has to stay.
+    | (?:\A|(?<=:\n))(?P<indent>\ *)
+      (?P<docstring>"{3}(?:[^"\\]|\\.|"(?!""))*"{3})(?=\n+(?P=indent)\S)
+    # Other strings and comments are matched only so that nothing in them is taken for code.
+    | (?s:"{3}(?:[^\\]|\\.)*?"{3}|'{3}(?:[^\\]|\\.)*?'{3})
+    | "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' | \#.*
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
 
 
 def without_comments(source: str) -> str:
     """Docstrings and lines of comment become empty, so that every line keeps its number."""
-    lines, in_strings = source.split("\n"), set[int]()
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Constant | ast.JoinedStr):
-            in_strings.update(range(node.lineno, node.end_lineno or 0))
-        # A docstring that is a whole body has to stay.
-        if isinstance(node, _DOCUMENTED) and node.body[1:] and ast.get_docstring(node):
-            for number in range(node.body[0].lineno - 1, node.body[0].end_lineno or 0):
-                lines[number] = ""
-    return "\n".join(
-        "" if line.lstrip().startswith("#") and number not in in_strings else line
-        for number, line in enumerate(lines)
-    )
+
+    def kept(token: re.Match[str]) -> str:
+        return "\n" * token[0].count("\n") if token["comment"] or token["docstring"] else token[0]
+
+    return _TOKEN.sub(kept, source)
