@@ -239,14 +239,14 @@ def test_a_setting_that_cannot_reach_the_replicas_fails_loudly(what, setter):
 
 @pytest.mark.parametrize("target", ["local", "vertex"])
 def test_what_distribute_returns_runs(target):
-    settings = config(target, replicas=3, launcher="direct")
+    settings = config(target, replicas=2, launcher="direct")
     step, whole = trainpool.distribute(train, settings), trainpool.distribute(simple, settings)
 
     @dsl.pipeline
     def uses_them() -> int:
         return whole(epochs=step().output).output
 
-    assert trainpool.run(uses_them, {}).outputs == {"Output": 9}
+    assert trainpool.run(uses_them, {}).outputs == {"Output": 4}
     assert trainpool.distribute(train, {}) is train
 
 

@@ -70,9 +70,9 @@ def record(status: dsl.PipelineTaskFinalStatus):
         file.write(status.state)
 
 
-@dsl.component(base_image=IMAGE)
+@dsl.container_component
 def show(made: int, outer: int, inner: int):
-    print("given", made, outer, inner)
+    return dsl.ContainerSpec(IMAGE, ["echo", "given", made, outer, inner])
 
 
 def test_a_loop_keeps_the_values_that_come_from_outside_it(capsys):
@@ -258,16 +258,14 @@ def test_an_importer_takes_a_parameter_and_can_copy_into_the_workspace():
     assert result.outputs == {"Output": "rows me True"}
 
 
-@dsl.component(base_image=IMAGE)
+@dsl.container_component
 def save(model: dsl.Output[dsl.Model], a: int, b: int = 0):
-    with open(model.path, "w") as file:
-        file.write(f"{a}{b}")
+    return dsl.ContainerSpec(IMAGE, ["sh", "-c", 'printf "$1$2" > "$0"', model.path, a, b])
 
 
-@dsl.component(base_image=IMAGE)
-def load(model: dsl.Input[dsl.Model]) -> str:
-    with open(model.path) as file:
-        return file.read()
+@dsl.container_component
+def load(model: dsl.Input[dsl.Model], text: dsl.OutputPath(str)):
+    return dsl.ContainerSpec(IMAGE, ["cp", model.path, text])
 
 
 def test_models_from_two_loops_and_a_condition_are_one_list_to_loop_over():

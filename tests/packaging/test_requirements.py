@@ -132,6 +132,8 @@ def test_pip_installs_them_once_on_each_machine():
         prefix = Path(f"site{number}").absolute()
         own = sysconfig.get_path("purelib", vars={"base": prefix})
         pip = {"PIP_PREFIX": str(prefix), "PIP_NO_INDEX": "1", "PIP_LOG": f"{prefix}.log"}
+        # Or it would read every package of this environment, to look for conflicts.
+        pip["PIP_NO_WARN_CONFLICTS"] = "0"
         return job.start(number, {"TRAINPOOL_SKIP_INSTALL": "", "PYTHONPATH": str(own), **pip})
 
     for started in [machine(0), machine(1)]:

@@ -3,9 +3,8 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
 import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from kfp import dsl
 import trainpool
 from tests.rigs import processes, vertex_backend
 from tests.rigs.marks import repeats
+from tests.rigs.previews import without_previews
 from tests.rigs.project import noise, write_files
 from tests.samples.pipelines import IMAGE, config
 from trainpool.components import builder
@@ -137,7 +137,7 @@ def test_a_failure_on_a_file_that_did_not_travel_says_so(code, hint):
     with pytest.raises(trainpool.RunFailed) as failure:
         answer(code, exclude=["assets/"])
     assert hint in str(failure.value) if hint else "copied" not in str(failure.value)
-    if hint and "vocab" in hint:
+    if hint and "git ignores" in hint:
         assert answer("open('data/vocab.bin')", include=["data/vocab.bin"]) == "None"
 
 
@@ -212,27 +212,27 @@ def test_mistakes(block, message):
 
 
 @pytest.mark.parametrize("target", ["vertex", "kubeflow"])
-@pytest.mark.parametrize("way", ["working directory", "PYTHONPATH", "pip install -e"])
-def test_a_rehearsal_has_only_what_travelled(target, way, monkeypatch):
-    write_files("." if way == "working directory" else "source", {"net.py": "answer = 1"})
-    python = sys.executable
-    if way == "PYTHONPATH":
-        monkeypatch.setenv("PYTHONPATH", os.path.abspath("source"))
-    elif way == "pip install -e":
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
-        files = {
-            "borrowed.pth": f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})",
-            "net.pth": os.path.abspath("source"),
-            "net-1.dist-info/METADATA": "Name: net\nVersion: 1",
-            "net-1.dist-info/RECORD": "net.pth,,",
-            "net-1.dist-info/direct_url.json": '{"dir_info": {"editable": true}}',
-        }
-        write_files(next(Path("venv").glob("lib/*/site-packages")), files)
-        python = Path("venv/bin/python").absolute()
+def test_a_rehearsal_has_only_what_travelled(target, monkeypatch):
+    write_files(".", {"here.py": "", "path/on_path.py": "", "project/editable.py": ""})
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("path"))
+    venv.create("venv", symlinks=True)
+    files = {
+        "borrowed.pth": f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})",
+        "net.pth": os.path.abspath("project"),
+        "net-1.dist-info/METADATA": "Name: net\nVersion: 1",
+        "net-1.dist-info/RECORD": "net.pth,,",
+        "net-1.dist-info/direct_url.json": '{"dir_info": {"editable": true}}',
+    }
+    write_files(next(Path("venv").glob("lib/*/site-packages")), files)
+    python = Path("venv/bin/python").absolute()
+    code = "from importlib.util import find_spec\n"
+    code += "answer = [name for name in ('here', 'on_path', 'editable') if find_spec(name)]"
+    outside = processes.Started([python, "-c", f"{code}; print(*answer)"]).ends_with(0)
+    assert outside.stdout == "here on_path editable\n"
     trainpool.compile(running, config(target, launcher="direct", replicas=2), "x.yaml")
-    processes.Started([python, "-c", "import net"]).ends_with(0)
-    run = [python, "-m", "trainpool", "run", "x.yaml", "--param", "code=import net"]
-    assert "No module named 'net'" in processes.Started(run).ends_with(1).stderr
+    code += "\nassert not answer, answer"
+    run = [python, "-m", "trainpool", "run", "x.yaml", "--json", "--param", f"code={code}"]
+    assert processes.Started(run).ends_with(0).json["outputs"] == {"Output": "[]"}
 
 
 def test_a_rehearsal_keeps_a_volumes_checkpoints_in_its_own_folder():
@@ -264,6 +264,7 @@ def test_a_compiled_file_needs_its_folder_whole():
     assert os.listdir(".trainpool/runs") == ["0001"]
 
 
+@without_previews
 @dsl.component(base_image=IMAGE)
 def moving(how: str, model: dsl.Output[dsl.Model]):
     import os

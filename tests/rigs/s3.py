@@ -6,6 +6,7 @@ import subprocess
 import uuid
 
 import boto3
+from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.rigs.network import Host
@@ -42,6 +43,8 @@ class S3(contextlib.ExitStack):
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         options = ["-ip=127.0.0.1", "-dir=/tmp", "-master.volumeSizeLimitMB=64", "-volume.max=50"]
         options += ["-s3", "-s3.port=9000", "-s3.config=/tmp/s3.json"]
+        # Or it waits 15 s for other masters.
+        options += ["-master.peers=none"]
         # After its first vacuum, at 15 minutes, the server has been seen to keep a core busy.
         options += ["-master.garbageThreshold=2"]
         (folder / "weed").touch()
@@ -53,7 +56,8 @@ class S3(contextlib.ExitStack):
         self.callback(server.wait)
         self.callback(server.kill)
         keys = {"aws_access_key_id": "admin", "aws_secret_access_key": "admin-secret"}
-        self._client = boto3.client("s3", "us-east-1", endpoint_url=URL, **keys)
+        once = Config(retries={"total_max_attempts": 1})
+        self._client = boto3.client("s3", "us-east-1", endpoint_url=URL, config=once, **keys)
         wait_for(self._is_ready, (folder / "log").read_text)
         return self
 
