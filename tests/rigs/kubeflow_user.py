@@ -16,7 +16,7 @@ class User:
 
     def __init__(self, api, monkeypatch, capsys):
         self.clock, self._capsys = Clock(), capsys
-        for name in ("runs.handle", "targets.waiting"):
+        for name in ("runs.handle", "targets.service", "targets.waiting"):
             monkeypatch.setattr(f"trainpool.{name}.time", self.clock)
         api.is_multi_user = True
         kubeflow = {"host": api.url, "namespace": "team"}

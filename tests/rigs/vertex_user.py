@@ -22,9 +22,8 @@ from tests.rigs.vertex_backend import read_ir
 from trainpool import cli
 
 _WAITERS = [
-    "google.api_core.retry.retry_unary",
-    "google.api_core.retry.retry_base",
     "trainpool.runs.handle",
+    "trainpool.targets.service",
     "trainpool.targets.vertex.client.cloud_logging",
     "trainpool.targets.vertex.client.failures",
     "trainpool.targets.vertex.client.fallbacks",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from trainpool.config.layers import Config
@@ -15,7 +14,6 @@ from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.archive import Archive
 from trainpool.planning.decision import Decision
 from trainpool.planning.traits import Traits
-from trainpool.runtime.group.supervisor import Command
 from trainpool.targets import containers
 from trainpool.targets.client import Client
 from trainpool.targets.execution import Execution, Running, on_this_machine
@@ -79,12 +77,7 @@ class Target(abc.ABC):
         return
 
     def execute(self, execution: Execution) -> AbstractContextManager[Running]:
-        return on_this_machine(execution, self.replicas)
-
-    def replicas(self, execution: Execution, address: str) -> list[Command]:
-        """What the platform would start for a selected task. `address` is the primary's."""
-        command, listed = execution.command, execution.task.container.get("env", [])
-        return [replace(command, env={**command.env, **containers.expand_env(listed, command.env)})]
+        return on_this_machine(execution)
 
     def client(self) -> Client:
         raise InputError(

@@ -91,6 +91,12 @@ def new_run_name(pipeline: Pipeline) -> str:
     return f"{stem}-{time.strftime('%Y%m%d%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
+def status_from(run: RunSummary, url: str, target: str) -> RunStatus:
+    """What a list of runs tells too."""
+    shared = ("pipeline", "started", "finished", "parameters", "git")
+    return RunStatus(run.id, url, run.state, target=target, **{k: getattr(run, k) for k in shared})
+
+
 def described(execution: TaskExecution, task: Task | None) -> TaskExecution:
     """With its label, and only those inputs that are the user's and no credentials."""
     given = execution.parameters.items()

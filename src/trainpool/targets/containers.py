@@ -67,14 +67,6 @@ def interpreter(task: Task) -> str:
     return first if re.fullmatch(r"python(3[.\d]*)?", os.path.basename(first)) else "python3"
 
 
-def runtime_command(task: Task, spec: TaskSpec, runtime: Archive) -> list[str]:
-    """All but the last argument, which is the executor input."""
-    entry = "step"
-    if spec.policy.launcher == NO_LAUNCHER:
-        entry, runtime = "alone", small_runtime()
-    return [*boot(task, interpreter(task), entry, runtime), spec.encode()]
-
-
 def small_runtime() -> Archive:
     """For the tasks under `steps`, on every target."""
     return runtime_archive("alone")
@@ -119,12 +111,15 @@ def container_env(decision: Decision) -> list[dict[str, str]]:
 
 def step_container(decision: Decision, spec: TaskSpec, runtime: Archive) -> Json:
     """The task's own container, with the runtime around its command."""
-    command = runtime_command(decision.task, spec, runtime)
-    if any("kfp.dsl.executor_main" in part for part in decision.task.command):
+    task, entry = decision.task, "step"
+    if spec.policy.launcher == NO_LAUNCHER:
+        entry, runtime = "alone", small_runtime()
+    command = [*boot(task, interpreter(task), entry, runtime), spec.encode()]
+    if any("kfp.dsl.executor_main" in part for part in task.command):
         # kfp.local takes a command without this name for a container component, and refuses it.
         command[2] += "#kfp.dsl.executor_main\n"
     return {
-        **decision.task.container,
+        **task.container,
         "image": decision.image,
         "command": command,
         "args": [EXECUTOR_INPUT],

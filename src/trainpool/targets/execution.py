@@ -18,6 +18,7 @@ from trainpool.runtime.group.supervisor import Command, Supervisor
 from trainpool.runtime.specs.verdict import Verdict
 from trainpool.runtime.step import install
 from trainpool.runtime.system import network, processes, site_hook
+from trainpool.targets.containers import expand_env
 from trainpool.targets.step_command import StepCommand
 
 # In the variables of a task that is rehearsed.
@@ -47,13 +48,22 @@ class Running(Protocol):
         """Pass a signal on, from any thread."""
 
 
+def as_step(execution: Execution, _address: str = "") -> list[Command]:
+    """The task's one command, with its container's variables."""
+    command, listed = execution.command, execution.task.container.get("env", [])
+    return [replace(command, env={**command.env, **expand_env(listed, command.env)})]
+
+
 @contextlib.contextmanager
 def on_this_machine(
     execution: Execution,
-    replicas: Callable[[Execution, str], list[Command]],
+    replicas: Callable[[Execution, str], list[Command]] = as_step,
     folders: Callable[[int], Mapping[str, Path]] | None = None,
 ) -> Iterator[Running]:
-    """In a rehearsal, `folders` gives what to mount for a replica, by path."""
+    """`replicas` gives what the platform would start, given the primary's address.
+
+    In a rehearsal, `folders` gives what to mount for a replica, by path.
+    """
     task, plan, record = execution.task, execution.plan, execution.record
     with contextlib.ExitStack() as stack:
         if plan:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule
+from trainpool.targets.service import Failure, once
 
 T = TypeVar("T")
 _LOG = logging.getLogger("trainpool")
@@ -55,11 +56,19 @@ def caching_for(request: ScheduleRequest, target: str, configured: bool | None) 
     return configured if request.cache else False
 
 
-def without_twins(made: T, named: Callable[[], Sequence[T]], remove: Callable[[T], None]) -> T:
-    """A request that seemed lost may have arrived late, or another user may have sent one.
+def create_once(
+    send: Callable[[], T],
+    may_pass: Callable[[Failure], bool],
+    named: Callable[[], Sequence[T]],
+    remove: Callable[[T], None],
+) -> T:
+    """A platform chooses the id, and so cannot refuse a repeat.
 
-    `named` gives the schedules with the name of the one just `made`, oldest first.
+    `named` gives the schedules with the new one's name, oldest first.
     """
+    doubt = "the schedule may exist. The same command again makes no second one."
+    made = once(send, lambda: next(iter(named()), None), may_pass, doubt)
+    # A request that seemed lost may have arrived late, or another user may have sent one.
     try:
         oldest, *twins = named() or [made]
         for twin in twins:

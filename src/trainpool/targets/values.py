@@ -1,10 +1,25 @@
-"""Read the parameters and artifacts that a platform reports, as the pipeline declares them."""
+"""Read the times, parameters and artifacts that a platform reports."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from trainpool.ir.pipeline import Json
-from trainpool.results import Artifact
+from trainpool.results import Artifact, timestamp
+
+# Python 3.10 itself reads neither a Z nor nine decimals.
+_moment = TypeAdapter(datetime).validate_python
+
+
+def time_in(fields: Json, key: str) -> str | None:
+    return timestamp(_moment(fields[key])) if fields.get(key) else None
+
+
+def seconds_in(fields: Json, key: str) -> float:
+    """Since 1970, and 0 for a time that has not come."""
+    return _moment(fields[key]).timestamp() if fields.get(key) else 0.0
 
 
 def declared(component: Json, side: str, kind: str = "parameters") -> Json:

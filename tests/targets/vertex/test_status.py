@@ -6,6 +6,7 @@ import pytest
 
 from trainpool.results import TaskStatus
 from trainpool.targets.vertex.client import refusals
+from trainpool.targets.vertex.client.records import Record
 from trainpool.targets.vertex.client.status import status_of
 
 ACCOUNT = "runs@p.iam.gserviceaccount.com"
@@ -26,7 +27,7 @@ def status(state, tasks=(), **fields):
         "runtimeConfig": {"gcsOutputDirectory": "gs://b/x"},
     }
     parsed = as_json(PipelineJob.from_json(json.dumps(job | fields)))
-    return status_of(parsed, "run-1", "", "p", lambda *_: {})
+    return status_of(Record(parsed), "run-1", "", "p", lambda *_: {})
 
 
 def test_every_task_is_shown_with_what_happened_to_it():

@@ -14,10 +14,9 @@ from trainpool.packaging.archive import Archive
 from trainpool.packaging.buckets import KUBEFLOWS_OWN
 from trainpool.planning.decision import Decision
 from trainpool.planning.traits import Traits
-from trainpool.runtime.group.supervisor import Command
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
-from trainpool.targets.execution import Execution, Running
+from trainpool.targets.execution import Execution, Running, on_this_machine
 from trainpool.targets.kubeflow import rehearsal
 from trainpool.targets.kubeflow.compiling import checks, expansion, hardware, pod, steps, workflow
 
@@ -83,12 +82,8 @@ class Kubeflow(Target):
         if execution.plan and execution.plan.is_selected:
             logging.getLogger("trainpool").info(text, execution.task.name)
         if execution.plan and execution.plan.runs_as == "job":
-            return rehearsal.as_pods(execution, self.replicas(execution, "")[0])
-        return super().execute(execution)
-
-    def replicas(self, execution: Execution, address: str) -> list[Command]:
-        (step,) = super().replicas(execution, address)
-        return [rehearsal.without_volumes(step, execution.home)]
+            return rehearsal.as_pods(execution)
+        return on_this_machine(execution, rehearsal.without_volumes)
 
     def client(self) -> Client:
         from trainpool.targets.kubeflow.client.pipelines import KubeflowPipelines

@@ -23,25 +23,26 @@ from trainpool.runtime.step.workload import parse_executor_input
 from trainpool.runtime.system import events, network, processes
 from trainpool.runtime.system.folders import is_under, merge
 from trainpool.targets import endpoints, mounts
-from trainpool.targets.execution import Execution, Running, on_this_machine
+from trainpool.targets.execution import Execution, Running, as_step, on_this_machine
 from trainpool.targets.step_command import StepCommand
 
 
-def without_volumes(step: Command, home: Path) -> Command:
+def without_volumes(execution: Execution, _address: str = "") -> list[Command]:
     """Also where this machine has the volume, which may hold a real training's checkpoints."""
 
     def move(spec: dict[str, Any]) -> None:
         if folder := spec.get("checkpoint_dir"):
-            spec["checkpoint_dir"] = f"{home}/volumes{os.path.normpath(folder)}"
+            spec["checkpoint_dir"] = f"{execution.home}/volumes{os.path.normpath(folder)}"
 
-    return replace(step, arguments=StepCommand.of(step.arguments).edited(move))
+    (step,) = as_step(execution)
+    return [replace(step, arguments=StepCommand.of(step.arguments).edited(move))]
 
 
 @contextlib.contextmanager
-def as_pods(execution: Execution, launcher_step: Command) -> Iterator[Running]:
+def as_pods(execution: Execution) -> Iterator[Running]:
     """They run this release's runtime, whose relay need then speak to no other."""
     with tempfile.TemporaryDirectory(prefix="trainpool-", ignore_cleanup_errors=True) as tmp:
-        job = _Job(execution, launcher_step, Path(tmp))
+        job = _Job(execution, without_volumes(execution)[0], Path(tmp))
         with contextlib.closing(job), on_this_machine(execution, job.pods, job.folders) as pods:
             job.running = pods
             yield job

@@ -12,12 +12,11 @@ from trainpool.packaging.archive import Archive
 from trainpool.packaging.bootstrap import runtime_archive
 from trainpool.planning.decision import Decision
 from trainpool.planning.traits import Traits
-from trainpool.runtime.group.supervisor import Command
 from trainpool.runtime.specs.task import PROJECT
 from trainpool.targets import containers
 from trainpool.targets.base import Target
 from trainpool.targets.client import Client
-from trainpool.targets.execution import Execution, Running
+from trainpool.targets.execution import Execution, Running, as_step, on_this_machine
 from trainpool.targets.vertex import rehearsal, rehearsal_gcs
 from trainpool.targets.vertex.compiling import checks, custom_job, hardware
 
@@ -109,13 +108,9 @@ class Vertex(Target):
 
     @contextlib.contextmanager
     def execute(self, execution: Execution) -> Iterator[Running]:
-        with super().execute(execution) as running:
+        replicas = rehearsal.replicas if execution.task.is_google_launcher else as_step
+        with on_this_machine(execution, replicas) as running:
             yield rehearsal_gcs.Watched(running, execution)
-
-    def replicas(self, execution: Execution, address: str) -> list[Command]:
-        if not execution.task.is_google_launcher:
-            return super().replicas(execution, address)
-        return rehearsal.replicas(execution, address)
 
     def client(self) -> Client:
         try:
@@ -134,11 +129,8 @@ class Vertex(Target):
 
     def _inherit_from_run(self, decision: Decision) -> None:
         """As a standard step, the task would have had the run's account, network and key."""
-        run, settings = (
-            section(self.config, self.name, VertexRuns, *_FROM_THE_RUN),
-            decision.settings,
-        )
-        job = settings.vertex
+        run = section(self.config, self.name, VertexRuns, *_FROM_THE_RUN)
+        settings, job = decision.settings, decision.settings.vertex
         own = {key: getattr(job, key, None) for key in _FROM_THE_RUN}
         own["service_account"] = settings.service_account
         own["network"] = job.network or job.psc_interface_config.network_attachment

@@ -1,10 +1,9 @@
-"""Reach the Pipelines API through kfp.Client: the login, patience, paging and its errors."""
+"""Reach the Pipelines API through kfp.Client: the login, paging and its errors."""
 
 import contextlib
 import functools
 import io
 import json
-import math
 import os
 import re
 import warnings
@@ -18,19 +17,17 @@ from kfp.client.set_volume_credentials import ServiceAccountTokenVolumeCredentia
 from trainpool.config.schema import KubeflowRuns
 from trainpool.errors import InputError, TrainpoolError, UnknownAnswer
 from trainpool.ir.pipeline import Json
-from trainpool.targets.waiting import patiently
+from trainpool.targets.service import Failure, ignoring, is_transient, patiently
 
 try:
-    from kfp.server_api import ApiException as ApiException
+    from kfp.server_api import ApiException
 except ImportError:
-    from kfp_server_api import ApiException as ApiException
+    from kfp_server_api import ApiException
 
 T = TypeVar("T")
-FAILURES = (ApiException, urllib3.exceptions.HTTPError)
 WITHHELD = (403, 404, 405, 501)
 # Each row holds a whole pipeline.
 _PAGE = 25
-_PATIENCE_S, _PAUSES_S = 60.0, (0.25, 8.0)
 _PROJECTED_TOKEN = "/var/run/secrets/kubeflow/pipelines/token"
 # `ml-pipeline.NAMESPACE` alone cannot be told from a public name such as ml-pipeline.com.
 _OWN_SERVICE = re.compile(
@@ -38,6 +35,12 @@ _OWN_SERVICE = re.compile(
     r"|localhost|127\.0\.0\.1)(:[0-9]+)?",
     re.ASCII | re.IGNORECASE,
 )
+_REMEDIES = {
+    401: "Set kubeflow.token_env, cookie_env or token_file, or renew what it holds.",
+    403: "Check kubeflow.namespace, and that you are logged in as one of its members. Logs need "
+    "the verb readLog, and a service_account must be one that you may use.",
+    404: "Check the id, and that kubeflow.host ends in /pipeline behind a gateway.",
+}
 
 
 def may_get_pods_token(host: str) -> bool:
@@ -45,15 +48,9 @@ def may_get_pods_token(host: str) -> bool:
     return bool(_OWN_SERVICE.fullmatch(host))
 
 
-def is_transient(error: Exception) -> bool:
-    status = getattr(error, "status", 0) or 500
-    # 501 is for a route that the server does not have.
-    return status == 429 or (status >= 500 and status != 501)
-
-
-def is_outage(error: Exception) -> bool:
+def is_outage(failure: Failure) -> bool:
     """Not a 500, which is also KFP's answer to many a request that can never succeed."""
-    return is_transient(error) and getattr(error, "status", 0) != 500
+    return is_transient(failure) and failure.status != 500
 
 
 def where(**wanted: str | list[str] | None) -> str | None:
@@ -90,8 +87,23 @@ class Connection:
             )
         self._secrets = {key: self._variable(key) for key in ("token_env", "cookie_env")}
 
+    def send(self, call: Callable[[Any], T]) -> T:
+        """One attempt, by a `call` that is given the client."""
+        # The client prints links, and standard output is for results.
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                return call(self._client)
+            except (ApiException, urllib3.exceptions.HTTPError, ValueError, OSError) as error:
+                raise self._explained(error) from None
+
+    def ask(
+        self, call: Callable[[Any], T], may_pass: Callable[[Failure], bool] = is_transient
+    ) -> T:
+        return patiently(lambda: self.send(call), may_pass)
+
     def get(self, route: str, query: Json | None = None) -> Any:
-        """An unread reply, with the client's own login. It has no method for these routes."""
+        """Within `send`: an unread reply, from a route for which the client has no method."""
         return self._client._run_api.api_client.call_api(
             route,
             "GET",
@@ -102,31 +114,26 @@ class Connection:
 
     def json_unless_withheld(self, route: str, query: Json | None = None) -> Json | None:
         """None where the server lacks the route, or keeps it closed."""
-        with self.session():
-            try:
-                data = self.patiently(lambda: self.get(route, query).data)
-            except ApiException as error:
-                if error.status not in WITHHELD:
-                    raise
-                return None
-        # The UI's server has its own page for any route.
-        if data.lstrip()[:1] == b"<":
-            return None
-        with contextlib.suppress(ValueError):
-            if isinstance(answer := json.loads(data), dict):
-                return answer
-        raise UnknownAnswer(f"{self.name} answers {route} with {data[:60]!r}")
+        with ignoring(*WITHHELD):
+            data = self.ask(lambda _: self.get(route, query).data)
+            with contextlib.suppress(ValueError):
+                if isinstance(answer := json.loads(data), dict):
+                    return answer
+            # The UI's server has its own page for any route.
+            if data.lstrip()[:1] != b"<":
+                raise UnknownAnswer(f"{self.name} answers {route} with {data[:60]!r}")
+        return None
 
     def listed(self, rows: str, **query: Any) -> Iterator[Any]:
         """The profile's "runs" or "recurring_runs", each page fetched when it is needed."""
-        token = ""
+        # The client leaves out its own namespace when it lists schedules.
+        token, query = "", {**query, "namespace": self.namespace}
+
+        def fetch(client: Any) -> Any:
+            return getattr(client, f"list_{rows}")(token, _PAGE, **query)
+
         while True:
-            with self.session() as client:
-                method = getattr(client, f"list_{rows}")
-                # The client leaves out its own namespace when it lists schedules.
-                page = self.patiently(
-                    functools.partial(method, token, _PAGE, namespace=self.namespace, **query)
-                )
+            page = self.ask(fetch)
             yield from getattr(page, rows) or []
             if not (token := page.next_page_token):
                 return
@@ -134,12 +141,8 @@ class Connection:
     def one(self, kind: str, given: str, lister: str, fetch: Callable[[Any], T]) -> T:
         """The run or the schedule with that id."""
         checked_id(given, kind, lister)
-        with self.session() as client:
-            try:
-                return self.patiently(lambda: fetch(client))
-            except ApiException as error:
-                if error.status != 404:
-                    raise
+        with ignoring(404):
+            return self.ask(fetch)
         raise InputError(
             f"{self.name} has no {kind} {given}. `trainpool {lister}` shows the ids. Behind a "
             "gateway, check that kubeflow.host ends in /pipeline."
@@ -147,8 +150,7 @@ class Connection:
 
     @property
     def namespace(self) -> str | None:
-        with self.session() as client:
-            return self.settings.namespace or client.get_user_namespace() or None
+        return self.settings.namespace or self.ask(lambda c: c.get_user_namespace()) or None
 
     @property
     def name(self) -> str:
@@ -178,8 +180,8 @@ class Connection:
         profile = {"namespace": settings.namespace} if self.host and settings.namespace else {}
         client = kfp.Client.__new__(kfp.Client)
         # Its health check waits for half a minute, and then hides the cause.
-        client.get_kfp_healthz = lambda: self.patiently(
-            client._healthz_api.healthz_service_get_healthz
+        client.get_kfp_healthz = lambda: self._noted(
+            client._healthz_api.healthz_service_get_healthz()
         )
         client.__init__(
             host=self.host or None,
@@ -191,55 +193,41 @@ class Connection:
         )
         http = client._run_api.api_client.rest_client
         send = http.request
-        http.request = lambda *args, **named: send(
-            *args, **{**named, "_request_timeout": (15, 120)}
+        http.request = lambda *args, **named: self._noted(
+            send(*args, **{**named, "_request_timeout": (15, 120)})
         )
         return client
 
-    def patiently(
-        self, call: Callable[[], T], may_pass: Callable[[Exception], bool] = is_transient
-    ) -> T:
-        """A host that has never answered is more likely wrong than down."""
-
-        def wait_s(error: Exception) -> float:
-            self._answered |= bool(getattr(error, "status", 0))
-            return 0.0 if self._answered and may_pass(error) else math.inf
-
-        result = patiently(call, FAILURES, wait_s, _PATIENCE_S, _PAUSES_S)
+    def _noted(self, answer: T) -> T:
         self._answered = True
-        return result
+        return answer
 
-    @contextlib.contextmanager
-    def session(self) -> Iterator[Any]:
-        # The client prints links, and standard output is for results.
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                yield self._client
-            except (*FAILURES, ValueError, OSError) as error:
-                text = self._explain(error)
-                for secret in filter(None, self._secrets.values()):
-                    text = text.replace(secret, "(hidden)")
-                raise TrainpoolError(text) from None
+    def _explained(self, error: Exception) -> TrainpoolError:
+        status = getattr(error, "status", 0) or 0
+        said = (
+            said_in(getattr(error, "body", "")) if status else str(getattr(error, "reason", error))
+        )
+        # Before the text is cut, which would leave the start of a long token.
+        for secret in filter(None, self._secrets.values()):
+            said = said.replace(secret, "(hidden)")
+        if status:
+            self._answered = True
+            shown = "no detail" if not said or "<html" in said.lower() else said[:400]
+            text = f"{self.name} answered {status}: {shown}. {_REMEDIES.get(status, '')}"
+            return Failure(text.strip(), status, said)
+        text = (
+            f"cannot use Kubeflow Pipelines at {self.name}: {said}. Check kubeflow.host, and that "
+            "a port-forward or a login is still alive."
+        )
+        # A host that has never answered is more likely wrong than down.
+        is_down = self._answered and not isinstance(error, ValueError | OSError)
+        return Failure(text, 0, said) if is_down else TrainpoolError(text)
 
-    def _explain(self, error: Exception) -> str:
-        status = getattr(error, "status", 0)
-        if not status:
-            return (
-                f"cannot use Kubeflow Pipelines at {self.name}: {getattr(error, 'reason', error)}. "
-                "Check kubeflow.host, and that a port-forward or a login is still alive."
-            )
-        body = getattr(error, "body", None) or ""
-        said = body.decode(errors="replace") if isinstance(body, bytes) else body
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            fields = json.loads(said)
-            # The routes for uploads have a form of their own.
-            said = fields["message" if "message" in fields else "error_message"]
-        remedy = {
-            401: "Set kubeflow.token_env, cookie_env or token_file, or renew what it holds.",
-            403: "Check kubeflow.namespace, and that you are logged in as one of its members. Logs "
-            "need the verb readLog, and a service_account must be one that you may use.",
-            404: "Check the id, and that kubeflow.host ends in /pipeline behind a gateway.",
-        }.get(status, "")
-        said = "" if "<html" in said.lower() else " ".join(said.split())[:400]
-        return f"{self.name} answered {status}: {said or 'no detail'}. {remedy}".strip()
+
+def said_in(body: str | bytes | None) -> str:
+    """The message of an error's body. The routes for uploads and logs have a form of their own."""
+    text = body.decode(errors="replace") if isinstance(body, bytes) else body or ""
+    with contextlib.suppress(ValueError, AttributeError):
+        fields = json.loads(text)
+        text = fields.get("message") or fields.get("error_message") or fields.get("error") or text
+    return " ".join(str(text).split())

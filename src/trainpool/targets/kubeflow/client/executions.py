@@ -10,19 +10,9 @@ from trainpool.ir.archives import is_added
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import FINAL_STATES, Artifact, TaskExecution
 from trainpool.targets.client import described
-from trainpool.targets.kubeflow.client import details, task_rows
-from trainpool.targets.kubeflow.client.nodes import (
-    UNEXPLAINED,
-    Node,
-    Place,
-    Step,
-    lost_id,
-    name_of,
-    nodes_of,
-    steps_of,
-)
+from trainpool.targets.kubeflow.client import details, nodes, task_rows
+from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, Node, Place, Step
 from trainpool.targets.kubeflow.client.records import Record
-from trainpool.targets.retrying import task_at
 from trainpool.targets.values import declared, typed
 
 _ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
@@ -33,15 +23,10 @@ def executions_of(
 ) -> tuple[list[TaskExecution], list[TaskExecution]]:
     """Those of the steps, and the failures of groups. `earlier` are the nodes before a retry."""
     try:
-        nodes = nodes_of(record.workflow, record.was_terminated)
         rows = list(task_rows.executions_of(record))
-        if nodes:
-            steps, drivers = steps_of(nodes, earlier)
+        if current := nodes.nodes_of(record.workflow, record.was_terminated):
+            steps, groups = nodes.steps_of(current, earlier)
             found = [each for place in steps for each in _of_step(record, place, steps[place])]
-            groups = [
-                TaskExecution(name_of(node), "failed", node.id, error=node.message or UNEXPLAINED)
-                for node in drivers
-            ]
             return list(_completed(record, _with_outputs(found, rows))), groups
         if record.tasks is None:
             return list(_completed(record, details.executions_of(record))), []
@@ -51,22 +36,15 @@ def executions_of(
         raise UnknownAnswer(f"KFP's tasks of run {record.run.run_id} have {error!r}") from None
 
 
-def task_of(record: Record, execution: TaskExecution) -> Task | None:
-    if not record.pipeline:
-        return None
-    named = (task for task in record.pipeline.tasks if task.name == execution.task)
-    return task_at(record.pipeline, execution.path.split("/")) or next(named, None)
-
-
 def _is_group(record: Record, execution: TaskExecution) -> bool:
-    task = task_of(record, execution)
+    task = record.task_of(execution)
     return not execution.path or bool(task and task.is_dag)
 
 
 def _completed(record: Record, found: Iterable[TaskExecution]) -> Iterator[TaskExecution]:
     """With their labels and types, and less our own steps while all is well with them."""
     for each in found:
-        task = task_of(record, each)
+        task = record.task_of(each)
         if task is None:
             yield described(each, None)
         elif each.error or not is_added(task):
@@ -95,7 +73,7 @@ def _of_step(record: Record, place: Place, step: Step) -> list[TaskExecution]:
     # Its id is for what has no pod of its own.
     base = TaskExecution(names[-1], "pending", f"{path}{[*index]}", [*index], parameters=inputs)
     base = replace(base, path=path)
-    outputs = _artifacts(task_of(record, base), given)
+    outputs = _artifacts(record.task_of(base), given)
     found = [each for node in attempts for each in _in_pod(record, base, node, outputs)]
     is_over = record.state in FINAL_STATES or record.was_terminated
     if step.is_cached and step.driver:
@@ -116,13 +94,12 @@ def _in_pod(
     state, started, error = node.state, node.time("startedAt"), None
     for number, lost in enumerate(details.pods_lost(record, node)):
         why = "its pod was deleted or evicted, and Argo made it again"
-        own = replace(base, id=lost_id(node.id, number), state="failed", error=why)
+        own = replace(base, id=nodes.lost_id(node.id, number), state="failed", error=why)
         yield replace(own, started=started, finished=lost)
         started = lost
     if state == "failed":
         error = node.message or UNEXPLAINED
-    if state in ("pending", "running") and record.state in FINAL_STATES:
-        state = record.state
+    state = record.ended(state)
     if state == "pending" and node.message not in _ON_ITS_WAY:
         error = f"its pod waits: {node.message}"
     yield replace(

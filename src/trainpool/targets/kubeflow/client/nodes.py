@@ -10,10 +10,10 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from trainpool.ir.pipeline import Json
-from trainpool.results import State, timestamp
+from trainpool.results import State, TaskExecution
+from trainpool.targets.values import time_in
 
 # The names of the DAGs around a task and its own, and its place in each loop.
 Place = tuple[tuple[str, ...], tuple[int, ...]]
@@ -118,12 +118,6 @@ class Step:
         return {}
 
 
-def time_in(fields: Json, key: str) -> str | None:
-    # Python 3.10 reads neither a Z nor nine decimals.
-    text = re.sub(r"(\.\d+)?Z", "+00:00", fields.get(key) or "")
-    return timestamp(datetime.fromisoformat(text)) if text else None
-
-
 def lost_id(pod_id: str, number: int) -> str:
     """For a pod whose name, and with that its log, has gone to the next one."""
     return f"{pod_id}~{number}"
@@ -145,7 +139,7 @@ def nodes_of(workflow: Json, was_terminated: bool) -> list[Node]:
 
 def steps_of(
     nodes: Iterable[Node], earlier: Iterable[Node]
-) -> tuple[dict[Place, Step], list[Node]]:
+) -> tuple[dict[Place, Step], list[TaskExecution]]:
     """And the drivers of DAGs whose last attempt failed."""
     steps: dict[Place, Step] = {}
     drivers: dict[Place, Node] = {}
@@ -160,13 +154,14 @@ def steps_of(
     for node in sorted(earlier, key=_order):
         if node.id not in ids and (place := _place(node)):
             steps.setdefault(place, Step()).earlier.append(node)
-    return steps, [node for node in drivers.values() if node.state == "failed"]
+    return steps, [_failure(node) for node in drivers.values() if node.state == "failed"]
 
 
-def name_of(driver: Node) -> str:
+def _failure(driver: Node) -> TaskExecution:
     """Of a DAG's driver. All loops have the same names for theirs."""
     names = [name for name, _ in _parts(driver.fields["name"]) if not name.startswith("iteration-")]
-    return f"{names[-1].removesuffix('-driver')}-driver"
+    name = f"{names[-1].removesuffix('-driver')}-driver"
+    return TaskExecution(name, "failed", driver.id, error=driver.message or UNEXPLAINED)
 
 
 def _order(node: Node) -> tuple[str, list[int]]:

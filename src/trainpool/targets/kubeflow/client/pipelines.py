@@ -8,9 +8,8 @@ from trainpool.config.schema import KubeflowRuns
 from trainpool.ir.caching import set_caching
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import RunStatus, RunSummary, State
-from trainpool.targets.client import LogReader
 from trainpool.targets.kubeflow.client import retry, submitting
-from trainpool.targets.kubeflow.client.connection import ApiException, Connection, checked_id
+from trainpool.targets.kubeflow.client.connection import Connection, checked_id
 from trainpool.targets.kubeflow.client.logs import KubeflowLogs
 from trainpool.targets.kubeflow.client.pod_logs import PodLogs
 from trainpool.targets.kubeflow.client.records import Records
@@ -18,8 +17,10 @@ from trainpool.targets.kubeflow.client.results import Results
 from trainpool.targets.kubeflow.client.schedules import KubeflowSchedules
 from trainpool.targets.kubeflow.client.status import status_of
 from trainpool.targets.kubeflow.client.versions import KubeflowVersions, check_caching
-from trainpool.targets.scheduling import Schedules
-from trainpool.targets.versions import Version, Versions
+from trainpool.targets.service import Failure
+from trainpool.targets.versions import Version
+
+_STOPPING = ("CANCELING", "CANCELED", "FAILED", "SUCCEEDED")
 
 
 class KubeflowPipelines:
@@ -30,8 +31,7 @@ class KubeflowPipelines:
         self._results_of = cache(lambda _run_id: Results(self._records, self._logs_of))
 
     def check(self, pipeline: Pipeline) -> None:
-        with self._kfp.session():
-            pass
+        self._kfp.ask(lambda client: client)
         if isinstance(pipeline, Version):
             check_caching(pipeline, self._kfp.settings.enable_caching)
 
@@ -51,26 +51,22 @@ class KubeflowPipelines:
             record, self.url(run_id), logs, self._results_of(run_id) if results else None
         )
 
-    def log_reader(self, run_id: str) -> LogReader:
+    def log_reader(self, run_id: str) -> KubeflowLogs:
         return KubeflowLogs(self._logs_of(run_id), self.url(run_id))
 
     def cancel(self, run_id: str) -> None:
-        with self._kfp.session() as client:
-            try:
-                self._kfp.patiently(lambda: client.terminate_run(run_id))
-            except ApiException as error:
-                # KFP refuses to terminate a run that is stopping, or has ended.
-                if error.status != 400:
-                    raise
-                state = self._records.run(run_id).state
-                if state not in ("CANCELING", "CANCELED", "FAILED", "SUCCEEDED"):
-                    raise
+        try:
+            self._kfp.ask(lambda client: client.terminate_run(run_id))
+        except Failure as failure:
+            # KFP refuses to terminate a run that is stopping, or has ended.
+            if failure.status != 400 or self._records.run(run_id).state not in _STOPPING:
+                raise
 
     def retry(self, run_id: str, edited: tuple[Pipeline, Mapping[str, Any]] | None) -> str:
         return retry.retry(self._kfp, self._records.record(run_id), self._logs_of(run_id), edited)
 
-    def schedules(self) -> Schedules:
+    def schedules(self) -> KubeflowSchedules:
         return KubeflowSchedules(self._kfp, self._records)
 
-    def versions(self) -> Versions:
+    def versions(self) -> KubeflowVersions:
         return KubeflowVersions(self._kfp)

@@ -2,26 +2,20 @@
 
 import base64
 import contextlib
-import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from typing import IO
 
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
-from trainpool.targets.kubeflow.client.connection import (
-    WITHHELD,
-    ApiException,
-    Connection,
-    is_outage,
-)
+from trainpool.targets.kubeflow.client.connection import WITHHELD, Connection, is_outage, said_in
 from trainpool.targets.kubeflow.client.records import Record, time_of
 from trainpool.targets.kubeflow.client.saved import SavedPods
+from trainpool.targets.service import Failure
 
-_BLOCK = 1 << 16
+_BLOCK, _REASON = 1 << 16, 200
 # Only from Go files: torch and TensorFlow write lines of the same form.
 _NOISE = re.compile(
     r'[IW]\d{4} [\d:.]+ +\d+ \S+\.go:\d+\] |time="?\S+ level=.* argo=true'
@@ -118,17 +112,16 @@ class PodLogs:
 
     def _download(self, pod: str, routes: list[str], file: IO[bytes]) -> None:
         reasons = []
-        with self._kfp.session():
-            for route in routes:
-                try:
-                    if route == "archive":
-                        self._kfp.patiently(partial(self._from_archive, pod, file), is_outage)
-                    else:
-                        self._kfp.patiently(partial(self._from_pod, route, pod, file), is_outage)
-                        self._routes = [route]
-                    return
-                except NoLog as error:
-                    reasons.append(str(error))
+        for route in routes:
+            try:
+                if route == "archive":
+                    self._from_archive(pod, file)
+                else:
+                    self._from_pod(route, pod, file)
+                    self._routes = [route]
+                return
+            except NoLog as error:
+                reasons.append(str(error))
         if not any(reasons):
             raise NoRoute("the server has none of the known routes for logs")
         raise NoLog(next(filter(None, reasons)))
@@ -160,32 +153,24 @@ class PodLogs:
         # Up to KFP 2.17 the API answers 200 to an error, and appends it to whatever it has sent.
         _, found, rest = _end_of(file).rpartition(_API_ERROR)
         if api != "ui" and found and rest.endswith(b"}") and b"\n" not in rest:
-            raise NoLog(_brief((found + rest).decode(errors="replace")))
+            raise NoLog(said_in(found + rest)[:_REASON])
 
     def _fetch(self, route: str, query: Json, file: IO[bytes], absent: tuple[int, ...]) -> None:
+        def download(_client: object) -> None:
+            file.seek(0)
+            file.truncate()
+            file.writelines(self._kfp.get(route, query).stream(_BLOCK))
+
         try:
-            reply = self._kfp.get(route, query)
-        except ApiException as error:
-            if error.status not in absent:
+            self._kfp.ask(download, is_outage)
+        except Failure as failure:
+            if failure.status not in absent:
                 raise
-            said = _brief(error.body or "")
             # Any other 404 is from a server that lacks this route.
-            has_route = error.status not in (404, 501) or re.match("pod|artifact", said)
-            raise NoLog(said if has_route else "") from None
-        file.seek(0)
-        file.truncate()
-        for block in reply.stream(_BLOCK):
-            file.write(block)
+            has_route = failure.status not in (404, 501) or re.match("pod|artifact", failure.said)
+            raise NoLog(failure.said[:_REASON] if has_route else "") from None
 
 
 def _end_of(file: IO[bytes]) -> bytes:
     file.seek(max(0, file.seek(0, os.SEEK_END) - _BLOCK))
     return file.read()
-
-
-def _brief(said: str | bytes) -> str:
-    text = said.decode(errors="replace") if isinstance(said, bytes) else said
-    with contextlib.suppress(ValueError, AttributeError):
-        fields = json.loads(text)
-        text = fields.get("error_message") or fields.get("error") or fields.get("message") or text
-    return " ".join(str(text).split())[:200]

@@ -13,12 +13,13 @@ from datetime import datetime
 from typing import Any
 
 from trainpool.errors import UnknownAnswer
-from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.packaging.credentials import without_credentials
 from trainpool.planning.setups import setups_of
-from trainpool.results import FINAL_STATES, RunSummary, State, size_of, timestamp
+from trainpool.results import FINAL_STATES, RunSummary, State, TaskExecution, size_of, timestamp
 from trainpool.targets.kubeflow.client.connection import Connection, where
 from trainpool.targets.provenance import git_of
+from trainpool.targets.retrying import task_at
 from trainpool.targets.values import declared, defaults_of, typed
 from trainpool.targets.versions import Version
 
@@ -80,6 +81,18 @@ class Record:
         root = self.pipeline.spec["root"] if self.pipeline else {}
         given = self.run.runtime_config and self.run.runtime_config.parameters
         return typed({**defaults_of(root), **(given or {})}, declared(root, "input"))
+
+    def ended(self, state: State) -> State:
+        """Of a step. One that is killed cannot report its end, which is then the run's."""
+        is_open = state in ("pending", "running")
+        return self.state if is_open and self.state in FINAL_STATES else state
+
+    def task_of(self, execution: TaskExecution) -> Task | None:
+        """By its path. Without a Workflow there may be only a name."""
+        if not self.pipeline:
+            return None
+        named = (task for task in self.pipeline.tasks if task.name == execution.task)
+        return task_at(self.pipeline, execution.path.split("/")) or next(named, None)
 
     def summary(self) -> RunSummary:
         run = self.run
@@ -168,6 +181,12 @@ class Records:
             found = self._kfp.json_unless_withheld(route) or {}
             self._versions[ids] = found.get("pipeline_spec", {})
         return self._versions[ids]
+
+
+def root_of(holder: Any, pipeline: Pipeline | None) -> str | None:
+    """That of a run or a schedule. A schedule may hold its root only in its pipeline."""
+    given = holder.runtime_config and holder.runtime_config.pipeline_root
+    return given or (pipeline.spec.get("defaultPipelineRoot") if pipeline else None)
 
 
 def time_of(moment: datetime | None) -> str | None:

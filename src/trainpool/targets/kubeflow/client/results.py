@@ -18,7 +18,7 @@ from trainpool.ir.archives import is_added
 from trainpool.ir.pipeline import Json, Task
 from trainpool.results import TaskExecution
 from trainpool.targets import events
-from trainpool.targets.kubeflow.client.executions import executions_of, task_of
+from trainpool.targets.kubeflow.client.executions import executions_of
 from trainpool.targets.kubeflow.client.pod_logs import NoLog, PodLogs
 from trainpool.targets.kubeflow.client.records import Record, Records
 from trainpool.targets.values import as_output, declared, typed
@@ -41,7 +41,7 @@ class Results:
     ) -> Iterator[tuple[TaskExecution, str]]:
         """Each with a warning, or none."""
         for each in executions:
-            task = task_of(record, each)
+            task = record.task_of(each)
             has_outputs = task and task.container and task.component.get("outputDefinitions")
             if not (task and has_outputs and each.state == "succeeded" and record.tasks is None):
                 yield each, ""
@@ -81,7 +81,7 @@ class Results:
             return None
         wanted = _making(task, record.parameters)
         for earlier in self._earlier:
-            same = task_of(earlier, cached)
+            same = earlier.task_of(cached)
             is_before = earlier.run.created_at <= record.run.created_at
             if is_before and same and _making(same, earlier.parameters) == wanted:
                 whole = self._records.record(earlier.run.run_id)

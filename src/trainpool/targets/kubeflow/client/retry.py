@@ -9,19 +9,21 @@ from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir import first_run
 from trainpool.ir.caching import is_caching
 from trainpool.ir.pipeline import Pipeline, Task
-from trainpool.results import State
+from trainpool.runtime.system.folders import is_under
 from trainpool.targets import retrying
 from trainpool.targets.client import latest_of
 from trainpool.targets.kubeflow.client import submitting
-from trainpool.targets.kubeflow.client.connection import FAILURES, Connection, is_outage
+from trainpool.targets.kubeflow.client.connection import Connection, is_outage
 from trainpool.targets.kubeflow.client.nodes import Node, nodes_of
 from trainpool.targets.kubeflow.client.pod_logs import NoLog, PodLogs
-from trainpool.targets.kubeflow.client.records import Record
+from trainpool.targets.kubeflow.client.records import Record, root_of
 from trainpool.targets.kubeflow.client.status import status_of
 from trainpool.targets.kubeflow.compiling.pod import WORKSPACE
+from trainpool.targets.service import once
 from trainpool.targets.versions import Version
 
 _LOG = logging.getLogger("trainpool")
+_RESTARTED = ("PENDING", "RUNNING", "SUCCEEDED")
 
 
 def retry(
@@ -73,30 +75,18 @@ def _can_refer(version: Pipeline, wanted: Pipeline) -> bool:
 
 def _changed_settings(kfp: Connection, record: Record) -> list[str]:
     """A retry in place would keep the old ones."""
-    run = record.run
-    earlier = {
-        "service_account": run.service_account,
-        "pipeline_root": run.runtime_config and run.runtime_config.pipeline_root,
-    }
-    # A schedule may hold its root only here.
-    if record.pipeline and not earlier["pipeline_root"]:
-        earlier["pipeline_root"] = record.pipeline.spec.get("defaultPipelineRoot")
+    root = root_of(record.run, record.pipeline)
+    earlier = {"service_account": record.run.service_account, "pipeline_root": root}
     return retrying.changed_settings("kubeflow", earlier, dict(kfp.settings))
 
 
 def _tasks(record: Record, logs: PodLogs) -> tuple[list[Task], list[Task]]:
     """Those that succeeded, and those that started and did not."""
-    pipeline, latest = record.pipeline, latest_of(status_of(record, "", logs).executions)
-
-    def having(*states: State) -> list[Task]:
-        if pipeline is None:
-            return []
-        # Without a Workflow there are only names.
-        paths = {task.name: task.path for task in pipeline.tasks}
-        own = {each.path or paths[each.task] for each in latest if each.state in states}
-        return [task for p in sorted(own) if (task := retrying.task_at(pipeline, p.split("/")))]
-
-    return having("succeeded"), having("failed", "cancelled")
+    latest = latest_of(status_of(record, "", logs).executions)
+    ran = [(each.state, task) for each in latest if (task := record.task_of(each))]
+    ran.sort(key=lambda pair: pair[1].path)
+    succeeded = [task for state, task in ran if state == "succeeded"]
+    return succeeded, [task for state, task in ran if state in retrying.UNFINISHED]
 
 
 def _save(logs: PodLogs, nodes: list[Node]) -> None:
@@ -118,18 +108,11 @@ def _save(logs: PodLogs, nodes: list[Node]) -> None:
 
 
 def _restart(kfp: Connection, run_id: str) -> None:
-    with kfp.session() as client:
-
-        def attempt() -> None:
-            try:
-                client._run_api.run_service_retry_run(run_id)
-            except FAILURES:
-                # Only the answer may have been lost.
-                state = kfp.patiently(lambda: client.get_run(run_id)).state
-                if state not in ("PENDING", "RUNNING", "SUCCEEDED"):
-                    raise
-
-        kfp.patiently(attempt, is_outage)
+    once(
+        lambda: kfp.send(lambda client: client._run_api.run_service_retry_run(run_id)),
+        lambda: kfp.ask(lambda client: client.get_run(run_id)).state in _RESTARTED,
+        is_outage,
+    )
 
 
 def _bypass_stale_cache(before: Pipeline, after: Pipeline) -> None:
@@ -145,8 +128,8 @@ def _code_of(task: Task) -> Any:
 
 
 def _of_the_workspace(unfinished: list[Task]) -> Iterator[str]:
-    lost = [t.path for t in unfinished if (retrying.checkpoint_dir(t) or "").startswith(WORKSPACE)]
-    if lost:
+    folders = {task.path: retrying.checkpoint_dir(task) or "" for task in unfinished}
+    if lost := [path for path, folder in folders.items() if is_under(folder, [WORKSPACE])]:
         yield (
             f"{listing(lost)} cannot resume, since a new run gets an empty workspace. Put "
             "checkpoint_dir on a mounted claim, or retry with no changes."

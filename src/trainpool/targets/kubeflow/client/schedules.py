@@ -7,23 +7,17 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from trainpool.errors import InputError, TrainpoolError, listing
+from trainpool.errors import InputError, listing
 from trainpool.ir.caching import set_caching
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule
 from trainpool.targets.kubeflow.client import submitting
-from trainpool.targets.kubeflow.client.connection import (
-    FAILURES,
-    ApiException,
-    Connection,
-    is_outage,
-    is_transient,
-    where,
-)
-from trainpool.targets.kubeflow.client.records import Records, time_of
+from trainpool.targets.kubeflow.client.connection import Connection, is_outage, where
+from trainpool.targets.kubeflow.client.records import Records, root_of, time_of
 from trainpool.targets.kubeflow.client.versions import uses_cache
-from trainpool.targets.scheduling import ScheduleRequest, caching_for, without_twins
-from trainpool.targets.values import declared, defaults_of
+from trainpool.targets.scheduling import ScheduleRequest, caching_for, create_once
+from trainpool.targets.service import ignoring
+from trainpool.targets.values import defaults_of
 from trainpool.targets.versions import Version
 
 _LOG = logging.getLogger("trainpool")
@@ -61,12 +55,31 @@ class KubeflowSchedules:
             "KFP does not tell its time zone. These times hold for UTC, unless the install sets "
             "cronScheduleTimezone."
         )
-        experiment = submitting.experiment_id(self._kfp)
-        if found := self._named(request.name):
+        kfp, name, experiment = self._kfp, request.name, submitting.experiment_id(self._kfp)
+        if found := self._named(name):
             self._warn_of_changes(found[0], experiment)
             return self._summary(found[0])
-        made = self._create(request, self._pipeline(request), experiment)
-        return self._summary(without_twins(made, lambda: self._named(request.name), self._remove))
+        pipeline = self._pipeline(request)
+
+        def send(client: Any) -> Any:
+            with submitting.as_source(pipeline) as source:
+                return client.create_recurring_run(
+                    experiment,
+                    name,
+                    # KFP's line starts with seconds.
+                    cron_expression=f"0 {request.cron}",
+                    max_concurrency=_MOST_AT_ONCE if request.allow_overlap else 1,
+                    no_catchup=not request.catch_up,
+                    params=dict(request.parameters),
+                    pipeline_root=kfp.settings.pipeline_root,
+                    service_account=kfp.settings.service_account,
+                    **source,
+                )
+
+        made = create_once(
+            lambda: kfp.send(send), is_outage, lambda: self._named(name), self._remove
+        )
+        return self._summary(made)
 
     def all(self) -> Iterator[Schedule]:
         return map(self._summary, self._kfp.listed("recurring_runs", sort_by="created_at desc"))
@@ -75,10 +88,8 @@ class KubeflowSchedules:
         return self._summary(self._get(schedule_id))
 
     def set_paused(self, schedule_id: str, is_paused: bool) -> Schedule:
-        found = self._get(schedule_id)
-        with self._kfp.session() as client:
-            change = client.disable_recurring_run if is_paused else client.enable_recurring_run
-            self._kfp.patiently(lambda: change(schedule_id), is_outage)
+        found, verb = self._get(schedule_id), "disable" if is_paused else "enable"
+        self._kfp.ask(lambda c: getattr(c, f"{verb}_recurring_run")(schedule_id), is_outage)
         if not is_paused and found.no_catchup and _is_paused(found):
             _LOG.warning("if a time has passed during the pause, KFP starts one run for it now")
         return self.get(schedule_id)
@@ -94,37 +105,6 @@ class KubeflowSchedules:
             )
         self._remove(found)
 
-    def _create(self, request: ScheduleRequest, pipeline: Pipeline, experiment: str) -> Any:
-        """KFP chooses the id and so cannot refuse a repeat. Each failure is followed by a look."""
-        kfp, settings = self._kfp, self._kfp.settings
-        with kfp.session() as client, submitting.as_source(pipeline) as source:
-
-            def attempt() -> Any:
-                try:
-                    return client.create_recurring_run(
-                        experiment,
-                        request.name,
-                        # KFP's line starts with seconds.
-                        cron_expression=f"0 {request.cron}",
-                        max_concurrency=_MOST_AT_ONCE if request.allow_overlap else 1,
-                        no_catchup=not request.catch_up,
-                        params=dict(request.parameters),
-                        pipeline_root=settings.pipeline_root,
-                        service_account=settings.service_account,
-                        **source,
-                    )
-                except FAILURES as error:
-                    if is_transient(error) and (found := self._named(request.name)):
-                        return found[0]
-                    raise
-
-            try:
-                return kfp.patiently(attempt, is_outage)
-            except (*FAILURES, TrainpoolError, KeyboardInterrupt) as error:
-                if not isinstance(error, Exception) or is_transient(error):
-                    _LOG.warning("the schedule may exist. The same command makes no second one.")
-                raise
-
     def _pipeline(self, request: ScheduleRequest) -> Pipeline:
         settings = self._kfp.settings
         pipeline = Pipeline(copy.deepcopy(request.pipeline.spec), request.pipeline.platform)
@@ -137,10 +117,9 @@ class KubeflowSchedules:
             if self._can_refer(request):
                 return request.pipeline
         # A server with plugins stores a schedule without its parameters and its root.
-        defined = declared(pipeline.spec["root"], "input")
         for name, value in request.parameters.items():
             if value is not None:
-                defined[name].update(defaultValue=value, isOptional=True)
+                pipeline.inputs[name].update(defaultValue=value, isOptional=True)
         if settings.pipeline_root:
             pipeline.spec["defaultPipelineRoot"] = settings.pipeline_root
         return pipeline
@@ -150,9 +129,8 @@ class KubeflowSchedules:
         spec, root = request.pipeline.spec, self._kfp.settings.pipeline_root
         defaults = defaults_of(spec["root"])
         own = [name for name, value in request.parameters.items() if value != defaults.get(name)]
-        own += (
-            ["kubeflow.pipeline_root"] if root and root != spec.get("defaultPipelineRoot") else []
-        )
+        if root and root != spec.get("defaultPipelineRoot"):
+            own.append("kubeflow.pipeline_root")
         if not own:
             return True
         newest = next(self._kfp.listed("runs", sort_by="created_at desc"), None)
@@ -171,9 +149,7 @@ class KubeflowSchedules:
 
     def _warn_of_changes(self, found: Any, experiment: str) -> None:
         """The name does not depend on these settings."""
-        settings, pipeline = self._kfp.settings, self._records.pipeline(found)
-        root = pipeline.spec.get("defaultPipelineRoot") if pipeline else None
-        root = (found.runtime_config and found.runtime_config.pipeline_root) or root
+        settings, root = self._kfp.settings, root_of(found, self._records.pipeline(found))
         pairs = {
             "experiment": (experiment, found.experiment_id),
             "service_account": (settings.service_account, found.service_account),
@@ -192,13 +168,9 @@ class KubeflowSchedules:
         )
 
     def _remove(self, found: Any) -> None:
-        with self._kfp.session() as client:
-            try:
-                self._kfp.patiently(lambda: client.delete_recurring_run(found.recurring_run_id))
-            except ApiException as error:
-                # A repeat of a request whose answer was lost finds nothing to delete.
-                if error.status != 404:
-                    raise
+        # A repeat of a request whose answer was lost finds nothing to delete.
+        with ignoring(404):
+            self._kfp.ask(lambda client: client.delete_recurring_run(found.recurring_run_id))
 
     def _named(self, name: str) -> list[Any]:
         """Oldest first."""

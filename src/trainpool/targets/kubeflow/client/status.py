@@ -12,7 +12,7 @@ from trainpool.ir.pipeline import Task
 from trainpool.planning.setups import setups_of
 from trainpool.results import FINAL_STATES, RunStatus, State, TaskExecution
 from trainpool.runtime.step.kept_files import BESIDE_OUTPUTS
-from trainpool.targets.client import latest_of, sum_up
+from trainpool.targets.client import latest_of, status_from, sum_up
 from trainpool.targets.events import LastWords, last_words
 from trainpool.targets.kubeflow.client.executions import executions_of
 from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED
@@ -41,18 +41,10 @@ def status_of(record: Record, url: str, logs: PodLogs, results: Results | None =
         for each in executions
     ]
     not_started: State = "skipped" if has_ended or record.was_terminated else "pending"
-    known = RunStatus(
-        run.id,
-        url,
-        run.state,
-        pipeline=run.pipeline,
-        started=run.started,
-        finished=run.finished,
-        parameters=run.parameters,
+    known = replace(
+        status_from(run, url, "kubeflow"),
         outputs=run_outputs(pipeline, executions) if pipeline else {},
         error=record.run.error and record.run.error.message,
-        target="kubeflow",
-        git=run.git,
         setups=setups_of(pipeline, record.parameters, may_fall_back=True),
     )
     status = sum_up(known, executions, dict.fromkeys((task.name for task in own), not_started))

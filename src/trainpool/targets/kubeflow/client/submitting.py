@@ -1,7 +1,6 @@
 """Start exactly one run of a pipeline."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,10 +9,9 @@ from typing import Any
 from trainpool.ir import files
 from trainpool.ir.pipeline import Pipeline
 from trainpool.targets.client import new_run_name
-from trainpool.targets.kubeflow.client.connection import FAILURES, Connection, is_transient, where
+from trainpool.targets.kubeflow.client.connection import Connection, where
+from trainpool.targets.service import once
 from trainpool.targets.versions import Version
-
-_LOG = logging.getLogger("trainpool")
 
 
 @contextlib.contextmanager
@@ -36,9 +34,7 @@ def as_source(pipeline: Pipeline) -> Iterator[dict[str, str]]:
 
 def experiment_id(kfp: Connection) -> str:
     name, namespace = kfp.settings.experiment or "Default", kfp.settings.namespace
-    with kfp.session() as client:
-        made = kfp.patiently(lambda: client.create_experiment(name, namespace=namespace))
-    return str(made.experiment_id)
+    return str(kfp.ask(lambda c: c.create_experiment(name, namespace=namespace)).experiment_id)
 
 
 def start(
@@ -49,9 +45,9 @@ def start(
     inherited = like and not settings.experiment and like.experiment_id
     experiment = inherited or experiment_id(kfp)
     root = like and like.runtime_config and like.runtime_config.pipeline_root
-    with kfp.session() as client, as_source(pipeline) as source:
 
-        def create() -> Any:
+    def create(client: Any) -> Any:
+        with as_source(pipeline) as source:
             return client.run_pipeline(
                 experiment,
                 name,
@@ -61,18 +57,11 @@ def start(
                 **source,
             )
 
-        try:
-            # KFP cannot refuse a duplicate, so only a request that was turned away is sent again.
-            run = kfp.patiently(create, lambda error: getattr(error, "status", 0) == 429)
-        except KeyboardInterrupt:
-            _LOG.warning("the run may have started. Look for %s in the UI.", name)
-            raise
-        except FAILURES as error:
-            if not is_transient(error):
-                raise
-            found = kfp.listed("runs", experiment_id=experiment, filter=where(display_name=name))
-            run = next((each for each in found if each.display_name == name), None)
-            if run is None:
-                _LOG.warning("before you try again, check in the UI that %s is not there.", name)
-                raise
+    def look() -> Any:
+        found = kfp.listed("runs", experiment_id=experiment, filter=where(display_name=name))
+        return next((each for each in found if each.display_name == name), None)
+
+    doubt = f"the run may have started. Before you try again, look for {name} in the UI."
+    # KFP cannot refuse a duplicate, so only a request that was turned away is sent again.
+    run = once(lambda: kfp.send(create), look, lambda failure: failure.status == 429, doubt)
     return str(run.run_id)

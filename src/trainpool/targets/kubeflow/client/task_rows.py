@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json
-from trainpool.results import FINAL_STATES, Artifact, State, TaskExecution
-from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, lost_id, time_in
+from trainpool.results import Artifact, State, TaskExecution
+from trainpool.targets.kubeflow.client.nodes import UNEXPLAINED, lost_id
 from trainpool.targets.kubeflow.client.records import Record
 from trainpool.targets.retrying import task_at
-from trainpool.targets.values import artifacts, declared
+from trainpool.targets.values import artifacts, declared, time_in
 
 _STATES: dict[str | None, State] = {
     **dict.fromkeys((None, "RUNTIME_STATE_UNSPECIFIED", "PENDING"), "pending"),
@@ -52,10 +52,7 @@ def _state(row: Json, record: Record) -> State:
     if row.get("state") not in _STATES:
         raise UnknownAnswer(f"KFP gives the task {row['name']} the state {row['state']}")
     state = _STATES[row.get("state")]
-    # A step that is killed cannot report its end.
-    if state in ("pending", "running") and record.state in FINAL_STATES:
-        return record.state
-    return "cancelled" if state == "failed" and record.was_terminated else state
+    return "cancelled" if state == "failed" and record.was_terminated else record.ended(state)
 
 
 def _index(row: Json, rows: dict[str, Json]) -> list[int]:

@@ -13,15 +13,9 @@ from trainpool.ir.pipeline import Pipeline
 from trainpool.results import size_text
 from trainpool.targets import versions
 from trainpool.targets.kubeflow.client import submitting
-from trainpool.targets.kubeflow.client.connection import (
-    FAILURES,
-    ApiException,
-    Connection,
-    is_outage,
-    is_transient,
-    where,
-)
+from trainpool.targets.kubeflow.client.connection import Connection, is_outage, where
 from trainpool.targets.provenance import without_commit
+from trainpool.targets.service import Failure, ignoring, is_in_doubt, patiently
 from trainpool.targets.versions import MOST_LISTED, Version
 
 _MOST_BYTES = 32 << 20
@@ -33,7 +27,7 @@ _NEWEST = {"page_size": MOST_LISTED, "sort_by": "created_at desc"}
 class KubeflowVersions:
     def __init__(self, kfp: Connection) -> None:
         self._kfp = kfp
-        self._is_multi_user = self._ask(lambda client: client.get_kfp_healthz()).multi_user
+        self._is_multi_user = kfp.ask(lambda client: client.get_kfp_healthz()).multi_user
         self._namespace = kfp.namespace if self._is_multi_user else None
         self.place = f"the namespace {self._namespace}" if self._namespace else kfp.name
 
@@ -59,7 +53,7 @@ class KubeflowVersions:
             return None
         # A list may leave the contents out.
         own = row.pipeline_version_id
-        both = self._ask(lambda client: client.get_pipeline_version(owner, own)).pipeline_spec or {}
+        both = self._kfp.ask(lambda c: c.get_pipeline_version(owner, own)).pipeline_spec or {}
         origin, digest = f"{name}@{version}", _DIGEST.search(row.description or "")
         return Version(
             files.parse(json.dumps(both.get("pipeline_spec", both)), origin).spec,
@@ -92,7 +86,7 @@ class KubeflowVersions:
             )
 
     def pipelines(self) -> list[str]:
-        page = self._ask(lambda client: client.list_pipelines(namespace=self._namespace, **_NEWEST))
+        page = self._kfp.ask(lambda c: c.list_pipelines(namespace=self._namespace, **_NEWEST))
         return [row.name or row.display_name for row in page.pipelines or []]
 
     def of(self, name: str) -> list[str]:
@@ -101,48 +95,36 @@ class KubeflowVersions:
 
     def _create(self, send: Callable[[Any], object], is_there: Callable[[], object]) -> bool:
         """KFP refuses a name that is taken, so to send the request again is safe."""
-        with self._kfp.session() as client:
 
-            def attempt() -> bool:
-                try:
-                    send(client)
-                except FAILURES as error:
-                    is_taken = getattr(error, "status", 0) == 409
-                    if not ((is_taken or is_transient(error)) and is_there()):
-                        raise
-                    return not is_taken
-                return True
+        def attempt() -> bool:
+            try:
+                self._kfp.send(send)
+            except Failure as failure:
+                is_taken = failure.status == 409
+                if not ((is_taken or is_in_doubt(failure)) and is_there()):
+                    raise
+                return not is_taken
+            return True
 
-            # A name is taken a moment before the lists show it.
-            return self._kfp.patiently(
-                attempt, lambda error: is_outage(error) or getattr(error, "status", 0) == 409
-            )
+        # A name is taken a moment before the lists show it.
+        return patiently(attempt, lambda failure: is_outage(failure) or failure.status == 409)
 
     def _pipeline_id(self, name: str) -> str | None:
-        def get(client: Any) -> str | None:
-            try:
-                api = client._pipelines_api
-                found = api.pipeline_service_get_pipeline_by_name(name, namespace=self._namespace)
-            except ApiException as error:
-                if error.status != 404:
-                    raise
-                return None
-            return str(found.pipeline_id)
+        def get(client: Any) -> Any:
+            api = client._pipelines_api
+            return api.pipeline_service_get_pipeline_by_name(name, namespace=self._namespace)
 
-        found: str | None = self._ask(get)
-        return found
+        with ignoring(404):
+            return str(self._kfp.ask(get).pipeline_id)
+        return None
 
     def _row(self, owner: str, version: str) -> Any:
         return next(iter(self._rows(owner, version)), None)
 
     def _rows(self, owner: str, version: str | None = None) -> list[Any]:
         wanted = where(name=version)
-        page = self._ask(lambda c: c.list_pipeline_versions(owner, filter=wanted, **_NEWEST))
+        page = self._kfp.ask(lambda c: c.list_pipeline_versions(owner, filter=wanted, **_NEWEST))
         return page.pipeline_versions or []
-
-    def _ask(self, call: Callable[[Any], Any]) -> Any:
-        with self._kfp.session() as client:
-            return self._kfp.patiently(lambda: call(client))
 
 
 def uses_cache(pipeline: Pipeline) -> bool:

@@ -1,62 +1,150 @@
-"""Reach Vertex AI: the credentials, Google's clients, and what their errors mean to a user."""
+"""Reach Google's APIs: the credentials, Vertex's clients, and what their errors mean to a user.
+
+Requests and answers are JSON as in the REST reference. Google's clients check and carry them.
+"""
+
+from __future__ import annotations
 
 import contextlib
-import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cache, cached_property
+from typing import Any
 from urllib.parse import urlsplit
 
 import google.auth
-from google.api_core import exceptions, retry
-from google.auth import exceptions as auth_exceptions
-from google.cloud import aiplatform, aiplatform_v1
-from google.protobuf.json_format import MessageToDict
+from google.api_core import exceptions
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.transport.requests import AuthorizedSession
+from google.cloud import aiplatform_v1 as v1
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 from trainpool.config.schema import VertexRuns
-from trainpool.errors import InputError, TrainpoolError
+from trainpool.errors import InputError
 from trainpool.ir.pipeline import Json
+from trainpool.targets.service import Failure, ignoring, patiently
 from trainpool.targets.vertex.client import refusals
 
 REQUEST_S = 60.0
-_Client = TypeVar("_Client")
-
-
-def is_transient(error: Exception) -> bool:
-    answered = isinstance(error, exceptions.GoogleAPICallError)
-    return isinstance(error, exceptions.ServerError) if answered else isinstance(error, OSError)
-
-
-RETRY = retry.Retry(is_transient, initial=0.5, maximum=8.0, timeout=REQUEST_S)
-# A 429 to a read is about the rate of requests, and passes. To a creation, it is about machines.
-_PATIENTLY = RETRY.with_predicate(
-    lambda error: is_transient(error) or isinstance(error, exceptions.TooManyRequests)
+LOG_IN = (
+    "no valid Google credentials were found. Run: gcloud auth application-default login, or set "
+    "GOOGLE_APPLICATION_CREDENTIALS."
 )
-REPEATABLE: dict[str, Any] = {"retry": _PATIENTLY, "timeout": REQUEST_S}
 
 
 @dataclass(frozen=True)
 class Kind:
     noun: str
     collection: str
-    id_pattern: str
-    list_command: str
+    # Google's client, and what the names of its methods call this kind.
+    client: type
+    in_methods: str
+    list_command: str = ""
 
 
-RUN = Kind("run", "pipelineJobs", r"[a-z][-a-z0-9]{0,127}", "trainpool runs")
-SCHEDULE = Kind("schedule", "schedules", r"[\w-]{1,128}", "trainpool schedule list")
-JOB = Kind("job", "customJobs", r"\d+", "gcloud ai custom-jobs list")
+RUN = Kind("run", "pipelineJobs", v1.PipelineServiceClient, "pipeline_job", "trainpool runs")
+SCHEDULE = Kind(
+    "schedule", "schedules", v1.ScheduleServiceClient, "schedule", "trainpool schedule list"
+)
+JOB = Kind("job", "customJobs", v1.JobServiceClient, "custom_job", "gcloud ai custom-jobs list")
+STORE = Kind("store", "metadataStores", v1.MetadataServiceClient, "metadata_store")
+_IDS = {RUN: r"[a-z][-a-z0-9]{0,127}", SCHEDULE: r"[\w-]{1,128}"}
+
+
+class Connection:
+    def __init__(self, settings: VertexRuns, place: Callable[[str], str]) -> None:
+        self.settings, self._place = settings, place
+        self.client = cache(self._new_client)
+
+    @cached_property
+    def credentials(self) -> Any:
+        return google.auth.default(scopes=["https://www.googleapis.com/auth/cloud-platform"])[0]
+
+    @property
+    def home(self) -> Location:
+        for key in ("project", "region"):
+            if not getattr(self.settings, key):
+                raise self.refuse(key, f"it is not set. Add it, or pass --set vertex.{key}=VALUE.")
+        return Location(self, str(self.settings.project), str(self.settings.region))
+
+    @property
+    def gateway(self) -> str | None:
+        """One of Google's names serves one API. Any other address is a gateway to them all."""
+        url = as_url(self.settings.api_endpoint or "aiplatform.googleapis.com")
+        return None if (urlsplit(url).hostname or "").endswith(".googleapis.com") else url
+
+    def locate(self, kind: Kind, given: str) -> Resource:
+        """`given` is an id, or a full name."""
+        full = rf"projects/([\w.:-]+)/locations/([a-z0-9-]+)/{kind.collection}/([\w-]+)"
+        if found := re.fullmatch(full, given, re.ASCII):
+            return Resource(Location(self, found[1], found[2]), kind, found[3])
+        if not re.fullmatch(_IDS[kind], given, re.ASCII):
+            raise InputError(
+                f"{given} is not a Vertex {kind.noun}'s id. To see the ids: {kind.list_command}"
+            )
+        return Resource(self.home, kind, given)
+
+    def refuse(self, key: str, problem: str) -> InputError:
+        section, dot, rest = key.partition(".")
+        return InputError(f"{self._place(section)}{dot}{rest}: {problem}")
+
+    def request(self, method: str, url: str, **more: Any) -> Any:
+        """To an API for which Google's SDK has no client."""
+        response = self._session.request(method, url, timeout=REQUEST_S, **more)
+        if not response.ok:
+            raise exceptions.from_http_response(response)
+        return response
+
+    @cached_property
+    def _session(self) -> Any:
+        return AuthorizedSession(self.credentials)
+
+    def _new_client(self, kind: Kind, region: str) -> Any:
+        endpoint = self.settings.api_endpoint or f"{region}-aiplatform.googleapis.com"
+        options = {"api_endpoint": endpoint}
+        return kind.client(transport="rest", client_options=options, credentials=self.credentials)
 
 
 @dataclass(frozen=True)
 class Location:
+    vertex: Connection
     project: str
     region: str
 
     def __str__(self) -> str:
         return f"projects/{self.project}/locations/{self.region}"
+
+    def send(self, kind: Kind, method: str, **request: Any) -> Any:
+        """One attempt."""
+        with explained(self.explain):
+            call = getattr(self.vertex.client(kind, self.region), method)
+            return call(request, timeout=REQUEST_S)
+
+    def create(self, kind: Kind, **request: Any) -> Any:
+        return self.send(kind, f"create_{kind.in_methods}", parent=str(self), **request)
+
+    def listed(self, kind: Kind, **query: Any) -> Iterator[Json]:
+        """The pager of older clients would retry only its first page."""
+
+        def fetch(token: str) -> Json:
+            request = {**query, "parent": str(self), "page_token": token}
+            pager = patiently(lambda: self.send(kind, f"list_{kind.in_methods}s", **request))
+            return as_json(next(pager.pages))
+
+        return (row for page in pages(fetch) for row in page.get(kind.collection, []))
+
+    def explain(self, status: int, said: str) -> str:
+        if not status or status >= 500:
+            return f"cannot reach Vertex AI: {said}. Check the network, and try again."
+        project, region = self.project, self.region
+        return {
+            401: LOG_IN,
+            403: f"Vertex refused (403): {said}. {refusals.for_submitter(said, project)}",
+            404: f"not found in {project}, {region}: {said}. Check the project and region.",
+            409: f"Vertex refused (409): {said}. This request changed nothing; try it again.",
+            429: f"a quota in {region} is used up: {said}. Wait, raise it, or use another region.",
+        }.get(status, f"Vertex refused: {said}.")
 
 
 @dataclass(frozen=True)
@@ -68,162 +156,65 @@ class Resource:
     def __str__(self) -> str:
         return f"{self.location}/{self.kind.collection}/{self.id}"
 
+    def send(self, verb: str, **request: Any) -> Any:
+        """One attempt. It raises an InputError only where there is no such thing."""
+        at, kind = self.location, self.kind
+        with ignoring(404):
+            return at.send(kind, f"{verb}_{kind.in_methods}", name=str(self), **request)
+        raise InputError(
+            f"there is no {kind.noun} {self.id} in {at.project}, {at.region}. Check the project "
+            f"and region. To see the ids: {kind.list_command}"
+        )
 
-class Connection:
-    def __init__(self, settings: VertexRuns, place: Callable[[str], str]) -> None:
-        self.settings = settings
-        self._place = place
-        self._clients: dict[tuple[object, str], Any] = {}
+    def ask(self, verb: str) -> Any:
+        return patiently(lambda: self.send(verb))
 
-    @cached_property
-    def credentials(self) -> Any:
-        return google.auth.default(scopes=["https://www.googleapis.com/auth/cloud-platform"])[0]
+    def get(self) -> Json:
+        return as_json(self.ask("get"))
 
-    @property
-    def home(self) -> Location:
-        for key in ("project", "region"):
-            if not getattr(self.settings, key):
-                raise self.refuse(key, f"it is not set. Add it, or pass --set vertex.{key}=VALUE.")
-        return Location(str(self.settings.project), str(self.settings.region))
-
-    def locate(self, kind: Kind, given: str) -> Resource:
-        """`given` is an id, or a full name."""
-        full = rf"projects/([\w.:-]+)/locations/([a-z0-9-]+)/{kind.collection}/([\w-]+)"
-        if found := re.fullmatch(full, given, re.ASCII):
-            return Resource(Location(found[1], found[2]), kind, found[3])
-        if not re.fullmatch(kind.id_pattern, given, re.ASCII):
-            raise InputError(
-                f"{given} is not a Vertex {kind.noun}'s id. To see the ids: {kind.list_command}"
-            )
-        return Resource(self.home, kind, given)
-
-    def refuse(self, key: str, problem: str) -> InputError:
-        section, dot, rest = key.partition(".")
-        return InputError(f"{self._place(section)}{dot}{rest}: {problem}")
-
-    def pipelines(self, location: Location) -> aiplatform_v1.PipelineServiceClient:
-        return self._client(aiplatform_v1.PipelineServiceClient, location)
-
-    def schedules(self, location: Location) -> aiplatform_v1.ScheduleServiceClient:
-        return self._client(aiplatform_v1.ScheduleServiceClient, location)
-
-    def jobs(self, location: Location) -> aiplatform_v1.JobServiceClient:
-        return self._client(aiplatform_v1.JobServiceClient, location)
-
-    def metadata(self, location: Location) -> aiplatform_v1.MetadataServiceClient:
-        return self._client(aiplatform_v1.MetadataServiceClient, location)
-
-    def job(self, run: Resource) -> aiplatform_v1.PipelineJob:
-        with self.about(run):
-            return self.pipelines(run.location).get_pipeline_job(name=str(run), **REPEATABLE)
-
-    def pages(
-        self, method: Callable[[Location], Callable[..., Any]], request: Any
-    ) -> Iterator[Any]:
-        """Of a list in the home region. The pager of older clients retries only its first page."""
-        while True:
-            with self.explained(self.home):
-                page = next(method(self.home)(request, **REPEATABLE).pages)
-            yield page
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
-
-    @contextlib.contextmanager
-    def explained(self, location: Location) -> Iterator[None]:
-        try:
-            yield
-        except (exceptions.GoogleAPIError, auth_exceptions.GoogleAuthError, OSError) as error:
-            raise TrainpoolError(_explain(error, location)) from error
-
-    @contextlib.contextmanager
-    def about(self, resource: Resource) -> Iterator[None]:
-        """For requests about something that the user has named."""
-        at, kind = resource.location, resource.kind
-        with self.explained(at):
-            try:
-                yield
-            except exceptions.NotFound:
-                raise InputError(
-                    f"there is no {kind.noun} {resource.id} in {at.project}, {at.region}. Check "
-                    f"the project and region. To see the ids: {kind.list_command}"
-                ) from None
-
-    @contextlib.contextmanager
-    def sdk(self, location: Location) -> Iterator[None]:
-        """The settings of Google's SDK are global, so the caller's are put back after."""
-        defaults = aiplatform.initializer.global_config
-        saved, silenced = dict(vars(defaults)), logging.root.manager.disable
-        logging.disable(max(silenced, logging.INFO))
-        try:
-            with self.explained(location):
-                type(defaults).__init__(defaults)
-                aiplatform.init(
-                    project=location.project,
-                    location=location.region,
-                    credentials=self.credentials,
-                    api_endpoint=self.settings.api_endpoint,
-                    api_transport="rest",
-                )
-                yield
-        finally:
-            vars(defaults).update(saved)
-            logging.disable(silenced)
-
-    def _client(self, kind: Callable[..., _Client], location: Location) -> _Client:
-        endpoint = self.settings.api_endpoint or f"{location.region}-aiplatform.googleapis.com"
-        if (kind, endpoint) not in self._clients:
-            options = {"transport": "rest", "client_options": {"api_endpoint": endpoint}}
-            self._clients[kind, endpoint] = kind(**options, credentials=self.credentials)
-        client: _Client = self._clients[kind, endpoint]
-        return client
+    def exists(self) -> bool:
+        with contextlib.suppress(InputError):
+            return self.ask("get") is not None
+        return False
 
 
-def gateway(endpoint: str | None) -> str | None:
-    """One of Google's names serves one API. Any other address is a gateway to them all."""
-    url = as_url(endpoint or "aiplatform.googleapis.com")
-    return None if (urlsplit(url).hostname or "").endswith(".googleapis.com") else url
+@contextlib.contextmanager
+def explained(explain: Callable[[int, str], str]) -> Iterator[None]:
+    """`explain` makes the text for users of a status, and of what was said."""
+    try:
+        yield
+    except (exceptions.GoogleAPIError, GoogleAuthError, OSError) as raised:
+        error = raised.cause if isinstance(raised, exceptions.RetryError) else raised
+        if isinstance(error, exceptions.GoogleAPICallError):
+            status = int(error.code or 400)
+        else:
+            status = 0 if isinstance(error, TransportError | OSError) else 401
+        said = re.sub(r"^\w+ https?://\S+: ", "", str(getattr(error, "message", error))).strip()
+        said = said.partition("\n")[0][:400].rstrip(".")
+        asked = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "")
+        wait_s = float(asked) if asked.isdecimal() else 0.0
+        raise Failure(explain(status, said), status, said, wait_s) from raised
+
+
+def pages(fetch: Callable[[str], Json]) -> Iterator[Json]:
+    """`fetch` is given the last page's token. An empty page may have others after it."""
+    yield (page := fetch(""))
+    while token := page.get("nextPageToken"):
+        yield (page := fetch(token))
 
 
 def as_url(endpoint: str) -> str:
     return (endpoint if "://" in endpoint else f"https://{endpoint}").rstrip("/")
 
 
-def is_there(get: Callable[..., Any], name: object, **options: Any) -> bool:
-    try:
-        get(name=str(name), **(options or REPEATABLE))
-    except exceptions.NotFound:
-        return False
-    return True
-
-
 def as_json(message: Any) -> Json:
-    """One of Google's messages as its REST API gives it."""
     return MessageToDict(type(message).pb(message))
 
 
-def said_by(error: Exception) -> str:
-    said = re.sub(r"^\w+ https?://\S+: ", "", str(getattr(error, "message", error))).strip()
-    return said.partition("\n")[0][:400].rstrip(".")
+def as_message(kind: Any, fields: Json) -> Any:
+    return kind.wrap(ParseDict(fields, kind.pb()()))
 
 
-def _explain(error: Exception, at: Location) -> str:
-    if isinstance(error, exceptions.RetryError):
-        error = error.cause
-    said = said_by(error)
-    if isinstance(error, auth_exceptions.TransportError | OSError | exceptions.ServerError):
-        return f"cannot reach Vertex AI: {said}. Check the network, and try again."
-    if isinstance(error, auth_exceptions.GoogleAuthError | exceptions.Unauthorized):
-        return (
-            "no valid Google credentials were found. Run: gcloud auth application-default login, "
-            "or set GOOGLE_APPLICATION_CREDENTIALS."
-        )
-    if isinstance(error, exceptions.TooManyRequests):
-        return f"a quota in {at.region} is used up: {said}. Wait, raise it, or use another region."
-    if isinstance(error, exceptions.Forbidden):
-        return f"Vertex refused (403): {said}. {refusals.for_submitter(said, at.project)}"
-    if isinstance(error, exceptions.Conflict):
-        return f"Vertex refused (409): {said}. This request changed nothing; try it again."
-    if isinstance(error, exceptions.NotFound):
-        return f"not found in {at.project}, {at.region}: {said}. Check the project and region."
-    return f"Vertex refused: {said}."
+def id_of(fields: Json) -> str:
+    """The last part of a resource's name."""
+    return str(fields["name"]).rpartition("/")[2]

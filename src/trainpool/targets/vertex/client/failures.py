@@ -1,7 +1,5 @@
 """Find in Cloud Logging why a task failed."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
@@ -9,24 +7,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainpool.errors import TrainpoolError
 from trainpool.runtime.specs.verdict import ABSENT, PRIMARY_LOST, STOPPED, UNREADY
 from trainpool.targets.events import last_words
-from trainpool.targets.vertex.client.cloud_logging import (
-    PLATFORM,
-    PRIMARY,
-    CloudLogging,
-    Entry,
-    Refused,
-    of_tasks_job,
-)
-from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, seconds_of
+from trainpool.targets.service import Failure, is_transient
+from trainpool.targets.vertex.client.cloud_logging import PLATFORM, PRIMARY, CloudLogging, Entry
+from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, error_of
 
 # Each task costs reads of the project's quota, and a sweep may fail a hundred times over.
 _MOST_TASKS, _MOST_PAGES, _MOST_ENTRIES = 3, 10, 3000
 # A report further from the end of a replica's log is that of an earlier attempt.
 _END_LINES, _PLATFORM_LINES = 200, 3
-_PATIENCE_S, _ASK_AGAIN_S = 10.0, 60.0
+_ASK_AGAIN_S = 60.0
 _BLAMED = re.compile(r"[Tt]he replica (workerpool\d+-\d+)")
 # With these, the fault lies with another replica.
 _ECHOES = (STOPPED, PRIMARY_LOST, ABSENT, UNREADY)
@@ -58,8 +49,8 @@ class Failures:
             if node.id not in self._causes and time.monotonic() >= self._problem_until:
                 try:
                     self._look_up(node, has_ended)
-                except TrainpoolError as error:
-                    pause_s = math.inf if isinstance(error, Refused) else _ASK_AGAIN_S
+                except Failure as error:
+                    pause_s = _ASK_AGAIN_S if is_transient(error) else math.inf
                     self._problem, self._problem_until = str(error), time.monotonic() + pause_s
             if node.id in self._causes:
                 words[node.id] = self._causes[node.id]
@@ -69,7 +60,7 @@ class Failures:
 
     def _look_up(self, node: Node, has_ended: bool) -> None:
         """While the run goes on, a log that may be incomplete is left for a later poll."""
-        ended, began = node.ended or 0.0, time.time()
+        ended, began = node.ended, time.time()
         if not has_ended and self._logs.settled_at(ended) > began:
             return
         found = self._cause(node)
@@ -81,7 +72,6 @@ class Failures:
 
     def _cause(self, node: Node) -> Explanation:
         name = node.task.name if node.task else node.name
-        said = node.detail.get("error", {}).get("message", "")
         entries = self._end_of(node, (node.attempts or node.launched)[-1])
         if node.launches:
             named = JOB_NAME.findall(" ".join(line for each in entries for line in each.lines))
@@ -89,13 +79,12 @@ class Failures:
                 # Vertex's error is about the launcher's replica, not one of this job's.
                 if (found := cause_in(name, self._end_of(node, job), "")).text:
                     return found
-        return cause_in(name, entries, said)
+        return cause_in(name, entries, error_of(node.detail))
 
     def _end_of(self, node: Node, job: str) -> list[Entry]:
         """Oldest first."""
-        query = of_tasks_job(job, seconds_of(node.detail, "createTime"))
         entries: list[Entry] = []
-        pages = self._logs.pages(self._project, query, "desc", _PATIENCE_S)
+        pages = self._logs.of_job(self._project, job, node.created, "desc")
         for page in itertools.islice(pages, _MOST_PAGES):
             entries += page
             if len(entries) >= _MOST_ENTRIES:

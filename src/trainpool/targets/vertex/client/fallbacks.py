@@ -4,7 +4,6 @@ import copy
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from trainpool.errors import TrainpoolError
@@ -14,14 +13,12 @@ from trainpool.planning.rewritten import stored_plan
 from trainpool.results import FINAL_STATES, hardware
 from trainpool.runtime.specs.task import SPENT, Policy
 from trainpool.runtime.specs.verdict import ABSENT
+from trainpool.targets.values import seconds_in
+from trainpool.targets.vertex.client.cloud_logging import CloudLogging
+from trainpool.targets.vertex.client.connection import Resource
 from trainpool.targets.vertex.client.failures import Explanation, Failures
-from trainpool.targets.vertex.client.task_tree import (
-    Node,
-    pipeline_of,
-    seconds_of,
-    state_of,
-    tree_of,
-)
+from trainpool.targets.vertex.client.records import Record
+from trainpool.targets.vertex.client.task_tree import Node, error_of
 from trainpool.targets.vertex.client.training_jobs import TrainingJobs, is_waiting
 from trainpool.targets.vertex.compiling.custom_job import FLEX_START_WAIT_S
 
@@ -36,30 +33,56 @@ _LOOK_EVERY_S = 30.0
 
 
 @dataclass(frozen=True)
-class Shortage:
+class _Choice:
+    """What a task that has a fallback left is trying in this run."""
+
     node: Node
     task: Task
     mark: mark.Mark
-    cause: str
+    # Why it got no machines.
+    cause: str = ""
+
+    @property
+    def used(self) -> int:
+        """How many of the plan's fallbacks this run and those before it have had."""
+        return len(self.mark.plan["fallbacks"]) - len(self.mark.containers)
+
+    @property
+    def settings(self) -> Json:
+        plan = self.mark.plan
+        changed = plan["fallbacks"][self.used - 1]["settings"] if self.used else {}
+        return {**plan["settings"], **changed}
+
+    @property
+    def flex_start_wait_s(self) -> float | None:
+        if self.settings.get("vertex.strategy") != "FLEX_START":
+            return None
+        wait_s = self.settings.get("vertex.max_wait_duration")
+        return float(FLEX_START_WAIT_S if wait_s is None else wait_s)
+
+
+def _choice_of(node: Node) -> _Choice | None:
+    if node.task and (found := mark.read(node.task)) and found.containers:
+        return _Choice(node, node.task, found)
+    return None
 
 
 class Fallbacks:
     """Watches one run. Nothing falls back unless every task that holds the run up can."""
 
-    def __init__(self, jobs: TrainingJobs, failures: Failures, cancel: Callable[[], None]) -> None:
-        self._jobs, self._failures, self._cancel = jobs, failures, cancel
+    def __init__(self, run: Resource, logs: CloudLogging, failures: Failures) -> None:
+        self._run, self._jobs, self._failures = run, TrainingJobs(logs, run.location), failures
         # The tasks that were all waiting at the last look, and since when.
         self._waiting: tuple[set[str], float] = (set(), 0.0)
         self._next_look = 0.0
         self._has_warned = False
-        self._cancelled_for: list[Shortage] = []
+        self._cancelled_for: list[_Choice] = []
 
-    def next_pipeline(self, run: Json) -> Pipeline | None:
+    def next_pipeline(self, run: Record) -> Pipeline | None:
         """After each poll. With a result, the run and the jobs that it replaces have ended."""
-        pipeline, state = pipeline_of(run), state_of(run)
-        if not any(map(_with_a_choice_left, pipeline.tasks)):
+        steps, state = run.steps, run.state
+        if not any(map(_choice_of, steps)):
             return None
-        steps = [node for node in tree_of(run, pipeline).below() if not node.is_dag]
         failed = [node for node in steps if node.state == "failed"]
         if state not in FINAL_STATES:
             self._watch(steps, failed)
@@ -67,22 +90,22 @@ class Fallbacks:
         if state == "succeeded" or (state == "cancelled" and not self._cancelled_for):
             return None
         known = {each.node.id for each in self._cancelled_for}
-        others = self._shortages(node for node in failed if node.id not in known)
+        others = self._shortages([node for node in failed if node.id not in known])
         if others is None or not (short := [*self._cancelled_for, *others]):
             return None
         for node in (node for node in steps if node.id in {each.node.id for each in short}):
             self._jobs.stop(node)
         spent = self._totals(short)
-        new = _with_next_choices(pipeline, short, run["name"].rpartition("/")[2])
+        new = _with_next_choices(run.pipeline, short, self._run.id)
         for task in (task for task in new.tasks if task.path in spent):
             task.give(SPENT, str(spent[task.path]))
         return new
 
-    def _totals(self, short: list[Shortage]) -> dict[str, float]:
+    def _totals(self, short: list[_Choice]) -> dict[str, float]:
         """By each task that has max_cost. One that has nothing left asks for no more machines."""
         totals: dict[str, float] = {}
         for each in short:
-            if limit := _settings(each.mark).get("max_cost"):
+            if limit := each.settings.get("max_cost"):
                 before = each.task.bound.get(SPENT, {}).get("runtimeValue", {}).get("constant", 0)
                 total = float(before) + self._spent(each)
                 if total >= limit:
@@ -93,16 +116,14 @@ class Fallbacks:
                 totals[each.task.path] = max(total, totals.get(each.task.path, 0))
         return totals
 
-    def _spent(self, short: Shortage) -> float:
+    def _spent(self, own: _Choice) -> float:
         """At most: a spot job has no machines for some of its time."""
-        job = self._jobs.of(short.node) or {}
-        began, ended = seconds_of(job, "startTime"), seconds_of(job, "endTime")
-        plan, used = stored_plan(short.task, short.mark), _used(short.mark)
-        pools = (plan.fallbacks[used - 1] if used else plan).pools
-        counts = (
-            p.get("replicaCount", 1) for p in job.get("jobSpec", {}).get("workerPoolSpecs", [])
-        )
-        hourly = sum(int(n) * (pool.price or 0) for n, pool in zip(counts, pools, strict=False))
+        job, plan = self._jobs.of(own.node) or {}, stored_plan(own.task, own.mark)
+        began, ended = seconds_in(job, "startTime"), seconds_in(job, "endTime")
+        pools = (plan.fallbacks[own.used - 1] if own.used else plan).pools
+        specs = job.get("jobSpec", {}).get("workerPoolSpecs", [])
+        counts = (int(each.get("replicaCount", 1)) for each in specs)
+        hourly = sum(n * (pool.price or 0) for n, pool in zip(counts, pools, strict=False))
         return hourly * ((ended or time.time()) - began) / 3600 if began else 0.0
 
     def _watch(self, steps: list[Node], failed: list[Node]) -> None:
@@ -121,86 +142,59 @@ class Fallbacks:
             self._has_warned = True
             return
         _LOG.warning("%s: %s. Cancelling the run.", stalled[0].task.path, stalled[0].cause)
-        self._cancel()
+        self._run.ask("cancel")
         self._cancelled_for = stalled
 
-    def _stalled(self, active: list[Node]) -> list[Shortage]:
+    def _stalled(self, active: list[Node]) -> list[_Choice]:
         (ids, since), self._waiting = self._waiting, (set(), 0.0)
         found, limit_s = [], 0.0
         for node in active:
-            own = node.task and _with_a_choice_left(node.task)
             # A flex start is meant to wait, and has a limit of its own.
-            if not (node.task and own) or _flex_start_wait_s(own) is not None:
+            if not (own := _choice_of(node)) or own.flex_start_wait_s is not None:
                 return []
             if not ((job := self._jobs.of(node)) and is_waiting(job)):
                 return []
-            own_s = _settings(own).get("join_timeout") or Policy.join_timeout_s
+            own_s = own.settings.get("join_timeout") or Policy.join_timeout_s
             cause = f"its job had no machines after {own_s:g} s (join_timeout)"
-            found.append(Shortage(node, node.task, own, cause))
+            found.append(replace(own, cause=cause))
             limit_s = max(limit_s, own_s)
         now = {node.id for node in active}
         self._waiting = now, since if now == ids else time.monotonic()
         return found if time.monotonic() - self._waiting[1] >= limit_s else []
 
-    def _shortages(self, failed: Iterable[Node]) -> list[Shortage] | None:
+    def _shortages(self, failed: list[Node]) -> list[_Choice] | None:
         """None if one has failed for another cause, or has no choice left."""
         found = []
-        for node in failed:
-            own = node.task and _with_a_choice_left(node.task)
-            if not (node.task and own and (cause := self._lack_of_capacity(node, own))):
+        for own in map(_choice_of, failed):
+            if not (own and (cause := self._lack_of_capacity(own.node, own.flex_start_wait_s))):
                 return None
-            found.append(Shortage(node, node.task, own, cause))
+            found.append(replace(own, cause=cause))
         return found
 
-    def _lack_of_capacity(self, node: Node, own: mark.Mark) -> str | None:
+    def _lack_of_capacity(self, node: Node, wait_s: float | None) -> str | None:
         def explanation() -> Explanation:
             return self._failures.explain([node], True).get(node.id, Explanation(never_ran=True))
 
-        said = node.detail.get("error", {}).get("message", "")
+        said = error_of(node.detail)
         if node.launches:
             # The task's own error says only that Google's launcher has exited.
             job = self._jobs.of(node)
-            said = job.get("error", {}).get("message", "") if job else explanation().text
+            said = error_of(job) if job else explanation().text
         if not _REPLICA_FAILED.search(said) and (found := _SHORTAGE.search(said)):
             return found[0]
         if (logged := explanation()).cause == ABSENT:
             return logged.text.partition("\n")[0]
-        wait_s, began = _flex_start_wait_s(own), seconds_of(node.detail, "createTime")
-        has_waited = wait_s and began and node.ended and node.ended - began >= wait_s
+        has_waited = wait_s and node.created and node.ended - node.created >= wait_s
         if has_waited and logged.never_ran and not _REPLICA_FAILED.search(said):
             return f"its flex start had no machines after {wait_s:g} s (max_wait_duration)"
         return None
 
 
-def _with_a_choice_left(task: Task) -> mark.Mark | None:
-    found = mark.read(task)
-    return found if found and found.containers else None
-
-
-def _used(own: mark.Mark) -> int:
-    """How many of the plan's fallbacks this run and those before it have had."""
-    return len(own.plan["fallbacks"]) - len(own.containers)
-
-
-def _settings(own: mark.Mark) -> Json:
-    """Those of the choice that this run has."""
-    changed = own.plan["fallbacks"][_used(own) - 1]["settings"] if _used(own) else {}
-    return {**own.plan["settings"], **changed}
-
-
-def _flex_start_wait_s(own: mark.Mark) -> float | None:
-    settings = _settings(own)
-    wait_s = settings.get("vertex.max_wait_duration")
-    if settings.get("vertex.strategy") != "FLEX_START":
-        return None
-    return float(FLEX_START_WAIT_S if wait_s is None else wait_s)
-
-
-def _with_next_choices(old: Pipeline, short: list[Shortage], run_id: str) -> Pipeline:
+def _with_next_choices(old: Pipeline, short: list[_Choice], run_id: str) -> Pipeline:
     new = Pipeline(copy.deepcopy(old.spec), origin=old.origin)
     # The iterations of a loop have one container between them.
     for label, each in {s.task.component["executorLabel"]: s for s in short}.items():
-        choices, used = stored_plan(each.task, each.mark).fallbacks, _used(each.mark)
+        choices, used = stored_plan(each.task, each.mark).fallbacks, each.used
         was = f"fallback {choices[used - 1].number}" if used else "the first choice"
         lack = f"There was no capacity for {was} in run {run_id}: {each.cause.rstrip('. ')}."
         got = choices[used]

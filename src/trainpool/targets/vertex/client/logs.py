@@ -4,18 +4,17 @@ Entries are sorted by when they were written, but arrive in another order. So ea
 what Cloud Logging has *received* since a little before the last one, and drops what it has given.
 """
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trainpool.errors import listing
-from trainpool.ir.pipeline import Json
 from trainpool.results import TaskExecution
+from trainpool.targets.values import seconds_in
 from trainpool.targets.vertex.client.cloud_logging import CloudLogging, Entry, compared, of_jobs
-from trainpool.targets.vertex.client.task_tree import JOB_NAME, pipeline_of, seconds_of, tree_of
+from trainpool.targets.vertex.client.records import Record
+from trainpool.targets.vertex.client.task_tree import JOB_NAME
 
 _LOG = logging.getLogger("trainpool")
 # How long an entry may take from being received to being found, and from being written to that.
@@ -41,10 +40,9 @@ class VertexLogs:
 
     interval_s = 5.0
 
-    def __init__(self, logs: CloudLogging, project: str, get_run: Callable[[], Json]) -> None:
-        self._logs, self._project, self._get_run = logs, project, get_run
+    def __init__(self, logs: CloudLogging, project: str, polled: Callable[[], Record]) -> None:
+        self._logs, self._project, self._polled = logs, project, polled
         self._jobs: dict[str, _Job] = {}
-        self._created = 0.0
 
     def read(
         self, executions: Sequence[TaskExecution], is_last: bool
@@ -63,11 +61,10 @@ class VertexLogs:
 
     def _find_jobs(self, wanted: dict[str, TaskExecution]) -> float:
         """Returns when the last of those that have ended did, or 0."""
-        run, ends = self._get_run(), [0.0]
-        self._created = seconds_of(run, "createTime") or 0.0
-        for node in tree_of(run, pipeline_of(run)).below():
+        run, ends = self._polled(), [0.0]
+        for node in run.tree.below():
             if node.id in wanted and (node.attempts or node.launched):
-                ends.append(node.ended or seconds_of(run, "endTime") or 0.0)
+                ends.append(node.ended or seconds_in(run.job, "endTime"))
                 for number in node.attempts:
                     self._jobs.setdefault(number, _Job(node.id, node.launches))
                 for number in node.launched:
@@ -94,7 +91,7 @@ class VertexLogs:
         # This ends the sweep even if the jobs write faster than it reads.
         until = began + self._logs.skew_s + _OVERLAP_S
         query = self._query(jobs, None if is_last else until)
-        for page in self._logs.pages(self._project, query, "asc", _PATIENCE_S):
+        for page in self._logs.search(self._project, query, "asc", _PATIENCE_S):
             # Only a reply tells Google's time.
             floor = floor or min(until, began + self._logs.skew_s) - _OVERLAP_S
             for entry in page:
@@ -119,8 +116,8 @@ class VertexLogs:
             since.append(compared("receiveTimestamp", ">=", floor))
             choices.append(f"({' AND '.join([of_jobs(floors), *since])})")
         terms = [f"({' OR '.join(choices)})"]
-        if self._created:
-            terms.append(compared("timestamp", ">=", self._created - _DELAY_S))
+        if created := seconds_in(self._polled().job, "createTime"):
+            terms.append(compared("timestamp", ">=", created - _DELAY_S))
         if until:
             terms.append(compared("receiveTimestamp", "<=", until))
         return " AND ".join(terms)

@@ -1,32 +1,23 @@
 """The runs and schedules of Vertex AI Pipelines, through Google's own clients."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from trainpool.config.schema import VertexRuns
 from trainpool.errors import TrainpoolError
-from trainpool.ir.pipeline import Json, Pipeline
+from trainpool.ir.pipeline import Pipeline
 from trainpool.results import RunStatus, RunSummary, State
-from trainpool.targets import retrying
-from trainpool.targets.client import LogReader, new_run_name
-from trainpool.targets.scheduling import Schedules
-from trainpool.targets.versions import Versions
-from trainpool.targets.vertex.client import retry, run_list, submitting
+from trainpool.targets.vertex.client import records, submitting
 from trainpool.targets.vertex.client.cloud_logging import CloudLogging
-from trainpool.targets.vertex.client.connection import (
-    REPEATABLE,
-    RUN,
-    Connection,
-    Resource,
-    as_json,
-)
+from trainpool.targets.vertex.client.connection import RUN, Connection, Resource
 from trainpool.targets.vertex.client.failures import Failures
 from trainpool.targets.vertex.client.fallbacks import Fallbacks
 from trainpool.targets.vertex.client.logs import VertexLogs
+from trainpool.targets.vertex.client.records import Record
+from trainpool.targets.vertex.client.retry import successor
 from trainpool.targets.vertex.client.schedules import VertexSchedules
 from trainpool.targets.vertex.client.status import status_of
-from trainpool.targets.vertex.client.task_tree import pipeline_of, state_of
-from trainpool.targets.vertex.client.training_jobs import TrainingJobs
 from trainpool.targets.vertex.client.versions import VertexVersions
 from trainpool.targets.vertex.compiling import checks
 
@@ -35,10 +26,10 @@ class VertexPipelines:
     def __init__(self, settings: VertexRuns, place: Callable[[str], str]) -> None:
         self._vertex = Connection(settings, place)
         self._logs = CloudLogging(self._vertex)
-        self._failures: dict[Resource, Failures] = {}
-        self._fallbacks: dict[Resource, Fallbacks] = {}
-        # The last reply for each run.
-        self._polled: dict[Resource, Json] = {}
+        self._failures = cache(lambda run: Failures(self._logs, run.location.project))
+        self._fallbacks = cache(lambda run: Fallbacks(run, self._logs, self._failures(run)))
+        # What the last status of each run was made of. Its logs and fallbacks go by that.
+        self._polled: dict[Resource, Record] = {}
         checks.check_forms(dict(settings), self._vertex.refuse)
         checks.check_labels(settings.labels, self._vertex.refuse)
 
@@ -47,14 +38,11 @@ class VertexPipelines:
 
     def submit(self, pipeline: Pipeline, parameters: Mapping[str, Any]) -> str:
         vertex = self._vertex
-        root, caching = submitting.root_of(vertex, pipeline), vertex.settings.enable_caching
-        run = Resource(vertex.home, RUN, new_run_name(pipeline))
-        job = submitting.job_for(vertex, pipeline, parameters, root, caching)
-        submitting.start(vertex, job, run)
-        return run.id
+        job = submitting.job_for(vertex, pipeline, parameters, vertex.settings.enable_caching)
+        return submitting.start(vertex.home, job).id
 
     def runs(self, state: State | None) -> Iterator[RunSummary]:
-        return run_list.runs(self._vertex, state)
+        return records.listed(self._vertex.home, state)
 
     def url(self, run_id: str) -> str:
         run = self._vertex.locate(RUN, run_id)
@@ -63,26 +51,21 @@ class VertexPipelines:
 
     def status(self, run_id: str, results: bool = True) -> RunStatus:
         run = self._vertex.locate(RUN, run_id)
-        job, project = as_json(self._vertex.job(run)), run.location.project
-        self._polled[run] = job
-        failures = self._failures.setdefault(run, Failures(self._logs, project))
-        return status_of(job, run_id, self.url(run_id), project, failures.explain)
+        record = self._polled[run] = Record(run.get())
+        project, explain = run.location.project, self._failures(run).explain
+        return status_of(record, run_id, self.url(run_id), project, explain)
 
-    def log_reader(self, run_id: str) -> LogReader:
+    def log_reader(self, run_id: str) -> VertexLogs:
         run = self._vertex.locate(RUN, run_id)
-        return VertexLogs(self._logs, run.location.project, lambda: as_json(self._vertex.job(run)))
+        return VertexLogs(self._logs, run.location.project, lambda: self._polled[run])
 
     def cancel(self, run_id: str) -> None:
-        run = self._vertex.locate(RUN, run_id)
-        with self._vertex.about(run):
-            self._vertex.pipelines(run.location).cancel_pipeline_job(name=str(run), **REPEATABLE)
+        self._vertex.locate(RUN, run_id).ask("cancel")
 
     def fall_back(self, status: RunStatus) -> str | None:
         run = self._vertex.locate(RUN, status.id)
-        jobs = TrainingJobs(self._vertex, self._logs, run.location)
-        new = Fallbacks(jobs, self._failures[run], lambda: self.cancel(status.id))
         try:
-            pipeline = self._fallbacks.setdefault(run, new).next_pipeline(self._polled[run])
+            pipeline = self._fallbacks(run).next_pipeline(self._polled[run])
         except TrainpoolError as error:
             raise TrainpoolError(f"run {run.id} did not fall back: {error}") from error
         return None if pipeline is None else self._replace(status.id, pipeline, None)
@@ -93,22 +76,14 @@ class VertexPipelines:
     def _replace(
         self, run_id: str, pipeline: Pipeline | None, parameters: Mapping[str, Any] | None
     ) -> str:
-        """What is None stays as it is in the run."""
         run = self._vertex.locate(RUN, run_id)
-        old = self._vertex.job(run)
-        fields = as_json(old)
-        retrying.check_state(run.id, state_of(fields))
-        before = pipeline_of(fields)
-        job = retry.successor(self._vertex, old, before, pipeline or before, parameters)
-        described = as_json(job)
-        retrying.warn(retry.warnings(fields, described))
-        new = Resource(run.location, RUN, new_run_name(pipeline_of(described)))
-        submitting.start(self._vertex, job, new)
+        job = successor(self._vertex, Record(run.get()), pipeline, parameters)
+        new = submitting.start(run.location, job)
         # A run that was named in full may be in another region than the config's.
         return new.id if run_id == run.id else str(new)
 
-    def schedules(self) -> Schedules:
+    def schedules(self) -> VertexSchedules:
         return VertexSchedules(self._vertex)
 
-    def versions(self) -> Versions:
+    def versions(self) -> VertexVersions:
         return VertexVersions(self._vertex)

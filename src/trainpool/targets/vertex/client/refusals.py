@@ -1,7 +1,5 @@
 """Tell whose permission is missing: the submitter's, or that of the run's service account."""
 
-from __future__ import annotations
-
 import re
 
 _ACT_AS = re.compile(r"act as service.?account|iam\.serviceAccounts\.actAs", re.IGNORECASE)

@@ -2,40 +2,40 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from google.api_core import exceptions
 from google.cloud import aiplatform_v1
 
 from trainpool.errors import InputError, TrainpoolError
+from trainpool.ir.pipeline import Json
 from trainpool.results import Schedule
-from trainpool.targets.scheduling import ScheduleRequest, caching_for, without_twins
+from trainpool.targets.scheduling import ScheduleRequest, caching_for, create_once
+from trainpool.targets.service import ignoring, is_in_doubt, is_transient, once
+from trainpool.targets.values import seconds_in
 from trainpool.targets.vertex.client import submitting
 from trainpool.targets.vertex.client.connection import (
-    REPEATABLE,
     REQUEST_S,
-    RETRY,
     SCHEDULE,
     Connection,
     Resource,
     as_json,
-    is_there,
+    as_message,
+    explained,
+    id_of,
 )
-from trainpool.targets.vertex.client.status import name_of
+from trainpool.targets.vertex.client.records import Record
 from trainpool.targets.vertex.compiling import checks
 from trainpool.targets.waiting import comes_about
 
-_LOG = logging.getLogger("trainpool")
 # Vertex takes `catch_up` only when a schedule is resumed, so its runs' label remembers the wish.
 _CATCH_UP = "trainpool-catch-up"
 _ACTIVE_LIMIT = "max_concurrent_active_run_count"
 _CRON = re.compile(r"\s*(?:(?:CRON_)?TZ=(\S+)\s+)?(.*?)\s*", re.DOTALL)
-_STATES: dict[str, Any] = {"PAUSED": "paused", "COMPLETED": "completed"}
+_STATES: dict[str | None, Any] = {"PAUSED": "paused", "COMPLETED": "completed"}
 
 
 class VertexSchedules:
@@ -54,127 +54,103 @@ class VertexSchedules:
     def create(self, request: ScheduleRequest) -> Schedule:
         vertex, home = self._vertex, self._vertex.home
         if vertex.settings.experiment:
-            _LOG.warning("a schedule cannot file its runs under vertex.experiment")
-        wanted = self._described(request)
-        if found := self._named(wanted.display_name):
+            log = logging.getLogger("trainpool")
+            log.warning("a schedule cannot file its runs under vertex.experiment")
+        caching = caching_for(request, "vertex", vertex.settings.enable_caching)
+        job = submitting.job_for(vertex, request.pipeline, request.parameters, caching)
+        job["labels"] = self._labels(request)
+        name = f"{request.name}-{_digest(job, caching)}"
+        if found := self._named(name):
             return _summary(found[0])
-        job = wanted.create_pipeline_job_request.pipeline_job
-        with vertex.explained(home), submitting.blaming_the_right_account(job, home):
-            made = self._create(wanted)
-        return _summary(without_twins(made, lambda: self._named(wanted.display_name), self._remove))
+        fields = {
+            "displayName": name,
+            "cron": f"CRON_TZ={request.timezone or 'UTC'} {request.cron}",
+            "createPipelineJobRequest": {"parent": str(home), "pipelineJob": job},
+            # This limits only how many runs start at once.
+            "maxConcurrentRunCount": 1,
+            "allowQueueing": request.catch_up,
+            **({} if request.allow_overlap else {_ACTIVE_LIMIT: 1}),
+        }
+        wanted = {"schedule": as_message(aiplatform_v1.Schedule, fields)}
+
+        def send() -> Json:
+            return as_json(submitting.create(home, SCHEDULE, job, wanted))
+
+        return _summary(create_once(send, is_in_doubt, lambda: self._named(name), self._remove))
 
     def all(self) -> Iterator[Schedule]:
-        return map(_summary, self._listed("create_pipeline_job_request:*"))
+        listed = self._vertex.home.listed(SCHEDULE, filter="create_pipeline_job_request:*")
+        return map(_summary, listed)
 
     def get(self, schedule_id: str) -> Schedule:
-        return _summary(self._get(self._vertex.locate(SCHEDULE, schedule_id)))
+        return _summary(_get(self._vertex.locate(SCHEDULE, schedule_id)))
 
     def set_paused(self, schedule_id: str, is_paused: bool) -> Schedule:
         at = self._vertex.locate(SCHEDULE, schedule_id)
+        found, wanted = _get(at), "PAUSED" if is_paused else "ACTIVE"
+        if found.get("state") == "COMPLETED":
+            raise InputError(f"schedule {at.id} has completed. Create a new one.")
 
-        def attempt() -> None:
-            # Vertex refuses to pause what is paused, as by a request whose answer was lost.
-            found, client = self._get(at), self._vertex.schedules(at.location)
-            if found.state.name == "COMPLETED":
-                raise InputError(f"schedule {at.id} has completed. Create a new one.")
-            if found.state.name == ("PAUSED" if is_paused else "ACTIVE"):
-                return
-            if is_paused:
-                client.pause_schedule(name=str(at), timeout=REQUEST_S)
-            else:
-                catch_up = _CATCH_UP in found.create_pipeline_job_request.pipeline_job.labels
-                client.resume_schedule(name=str(at), catch_up=catch_up, timeout=REQUEST_S)
+        def send() -> Any:
+            catch_up = _CATCH_UP in _job(found).get("labels", {})
+            return at.send("pause") if is_paused else at.send("resume", catch_up=catch_up)
 
-        with self._vertex.about(at):
-            REPEATABLE["retry"](attempt)()
-        return _summary(self._get(at))
+        # Vertex refuses to pause what is paused.
+        if found.get("state") != wanted:
+            once(send, lambda: at.get().get("state") == wanted, is_transient)
+        return self.get(schedule_id)
 
     def delete(self, schedule_id: str) -> None:
-        at = self._vertex.locate(SCHEDULE, schedule_id)
-        self._get(at)
+        self._remove(_get(self._vertex.locate(SCHEDULE, schedule_id)))
+
+    def _remove(self, schedule: Json) -> None:
+        at = self._vertex.locate(SCHEDULE, schedule["name"])
         # It is gone once it is not found, also by a repeat of a request whose answer was lost.
-        with self._vertex.explained(at.location), contextlib.suppress(exceptions.NotFound):
-            client = self._vertex.schedules(at.location)
-            deletion: Any = client.delete_schedule(name=str(at), **REPEATABLE)
-            if deletion.operation.done:
+        with contextlib.suppress(InputError), ignoring(404), explained(at.location.explain):
+            if (deletion := at.ask("delete")).operation.done:
                 deletion.result()
-            # Not by its operation: Google's REST client asks for that under /ui, not /v1.
-            if not comes_about(lambda: not is_there(client.get_schedule, at), REQUEST_S, 1.0):
-                raise TrainpoolError(
-                    f"schedule {at.id} is still there {REQUEST_S:g} s after it was deleted, and "
-                    "may start runs. Pause it, and delete it again."
-                )
-
-    def _remove(self, twin: aiplatform_v1.Schedule) -> None:
-        with contextlib.suppress(InputError):
-            self.delete(twin.name)
-
-    def _described(self, request: ScheduleRequest) -> aiplatform_v1.Schedule:
-        vertex, pipeline = self._vertex, request.pipeline
-        caching = caching_for(request, "vertex", vertex.settings.enable_caching)
-        root = submitting.root_of(vertex, pipeline)
-        job = submitting.job_for(vertex, pipeline, request.parameters, root, caching)
-        job.labels.update(self._labels(request))
-        # The request's name says nothing of these, and a change to one must not go unheeded.
-        own = [root, caching, dict(job.labels), job.service_account, job.network]
-        own.append(job.encryption_spec.kms_key_name)
-        digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()
-        return aiplatform_v1.Schedule(
-            display_name=f"{request.name}-{digest[:6]}",
-            cron=f"CRON_TZ={request.timezone or 'UTC'} {request.cron}",
-            create_pipeline_job_request={"parent": str(vertex.home), "pipeline_job": job},
-            # This limits only how many runs start at once.
-            max_concurrent_run_count=1,
-            allow_queueing=request.catch_up,
-            **({} if request.allow_overlap else {_ACTIVE_LIMIT: 1}),
-        )
+        # Not by its operation: Google's REST client asks for that under /ui, not /v1.
+        if not comes_about(lambda: not at.exists(), REQUEST_S, 1.0):
+            raise TrainpoolError(
+                f"schedule {at.id} is still there {REQUEST_S:g} s after it was deleted, and may "
+                "start runs. Pause it, and delete it again."
+            )
 
     def _labels(self, request: ScheduleRequest) -> dict[str, str]:
         return {**self._vertex.settings.labels, **({_CATCH_UP: "true"} if request.catch_up else {})}
 
-    def _create(self, wanted: aiplatform_v1.Schedule) -> aiplatform_v1.Schedule:
-        """Vertex chooses the id and so cannot refuse a repeat. Each one looks first."""
-        home, attempts = self._vertex.home, itertools.count()
-
-        def attempt() -> aiplatform_v1.Schedule:
-            if next(attempts) and (found := self._named(wanted.display_name)):
-                return found[0]
-            client = self._vertex.schedules(home)
-            return client.create_schedule(parent=str(home), schedule=wanted, timeout=REQUEST_S)
-
-        try:
-            return RETRY(attempt)()
-        except (exceptions.RetryError, TrainpoolError, KeyboardInterrupt):
-            _LOG.warning("the schedule may exist. The same command again makes no second one.")
-            raise
-
-    def _get(self, at: Resource) -> aiplatform_v1.Schedule:
-        with self._vertex.about(at):
-            found = self._vertex.schedules(at.location).get_schedule(name=str(at), **REPEATABLE)
-        if "create_pipeline_job_request" not in found:
-            raise InputError(f"schedule {at.id} runs no pipeline. Manage it in Google's console.")
-        return found
-
-    def _named(self, name: str) -> list[aiplatform_v1.Schedule]:
+    def _named(self, name: str) -> list[Json]:
         """Those that can still run, oldest first."""
-        listed = self._listed(f"display_name={json.dumps(name, ensure_ascii=False)}")
-        live = [s for s in listed if s.display_name == name and s.state.name != "COMPLETED"]
-        return sorted(live, key=lambda s: (type(s).pb(s).create_time.ToNanoseconds(), s.name))
-
-    def _listed(self, query: str) -> Iterator[aiplatform_v1.Schedule]:
-        vertex = self._vertex
-        request = aiplatform_v1.ListSchedulesRequest(parent=str(vertex.home), filter=query)
-        for page in vertex.pages(lambda at: vertex.schedules(at).list_schedules, request):
-            yield from page.schedules
+        wanted = f"display_name={json.dumps(name, ensure_ascii=False)}"
+        listed = self._vertex.home.listed(SCHEDULE, filter=wanted)
+        live = [s for s in listed if s["displayName"] == name and s.get("state") != "COMPLETED"]
+        return sorted(live, key=lambda each: (seconds_in(each, "createTime"), each["name"]))
 
 
-def _summary(schedule: aiplatform_v1.Schedule) -> Schedule:
-    cron = _CRON.fullmatch(schedule.cron)
+def _digest(job: Json, caching: bool | None) -> str:
+    """The request's name says nothing of these, and a change to one must not go unheeded."""
+    own = [Record(job).pipeline_root, caching, job["labels"], job.get("serviceAccount", "")]
+    own += [job.get("network", ""), job.get("encryptionSpec", {}).get("kmsKeyName", "")]
+    return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def _get(at: Resource) -> Json:
+    if "createPipelineJobRequest" not in (found := at.get()):
+        raise InputError(f"schedule {at.id} runs no pipeline. Manage it in Google's console.")
+    return found
+
+
+def _job(schedule: Json) -> Json:
+    return dict(schedule["createPipelineJobRequest"].get("pipelineJob", {}))
+
+
+def _summary(schedule: Json) -> Schedule:
+    cron = _CRON.fullmatch(schedule.get("cron", ""))
     assert cron
     return Schedule(
-        id=schedule.name.rpartition("/")[2],
-        pipeline=name_of(as_json(schedule.create_pipeline_job_request.pipeline_job)),
+        id=id_of(schedule),
+        pipeline=Record(_job(schedule)).name,
         cron=cron[2],
         timezone=cron[1] or "UTC",
-        state=_STATES.get(schedule.state.name, "active"),
+        state=_STATES.get(schedule.get("state"), "active"),
     )

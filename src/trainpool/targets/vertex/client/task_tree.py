@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 
 from trainpool.errors import UnknownAnswer
 from trainpool.ir.pipeline import Json, Pipeline, Task
-from trainpool.results import State, timestamp
+from trainpool.results import State
+from trainpool.targets.values import seconds_in, time_in, typed
 
 JOB_NAME = re.compile(r"projects/[^/\s]+/locations/[^/\s]+/customJobs/(\d+)")
 _STATES: dict[str, State] = {
@@ -47,8 +49,12 @@ class Node:
         return self.detail.get("state") == "SKIPPED"
 
     @property
-    def ended(self) -> float | None:
-        return seconds_of(self.detail, "endTime")
+    def created(self) -> float:
+        return seconds_in(self.detail, "createTime")
+
+    @property
+    def ended(self) -> float:
+        return seconds_in(self.detail, "endTime")
 
     @property
     def is_dag(self) -> bool:
@@ -96,27 +102,20 @@ def state_of(message: Json) -> State:
     return _STATES[state]
 
 
-def moment(text: str) -> datetime:
-    """Google's times have up to nine decimals, which Python 3.10 cannot read."""
-    whole, _, fraction = text.removesuffix("Z").partition(".")
-    microsecond = int(fraction[:6].ljust(6, "0"))
-    return datetime.fromisoformat(whole).replace(microsecond=microsecond, tzinfo=timezone.utc)
+def error_of(message: Json) -> str:
+    """Of a run, a task or a job."""
+    return str(message.get("error", {}).get("message", ""))
 
 
-def seconds_of(message: Json, key: str) -> float | None:
-    return moment(message[key]).timestamp() if key in message else None
-
-
-def time_of(message: Json, *keys: str) -> str | None:
-    return next((timestamp(moment(message[key])) for key in keys if key in message), None)
-
-
-def pipeline_of(job: Json) -> Pipeline:
-    """A run of another tool's may have no spec of this form."""
-    spec = {"root": {"dag": {}}, "components": {}, **job.get("pipelineSpec", {})}
-    # Vertex adds a second copy of the executors, which would outlive an edit of the first.
-    spec.pop("deploymentConfig", None)
-    return Pipeline(spec, origin=f"run {job.get('name', '').rpartition('/')[2]}")
+def decoded(values: Json, definitions: Json) -> Json:
+    """Vertex may keep a number, a list or a mapping as text."""
+    found = dict(values)
+    for name, value in values.items():
+        kind = definitions.get(name, {}).get("parameterType", "STRING")
+        with contextlib.suppress(ValueError):
+            if isinstance(value, str) and kind != "STRING":
+                found[name] = json.loads(value)
+    return typed(found, definitions)
 
 
 def tree_of(job: Json, pipeline: Pipeline) -> Node:
@@ -129,7 +128,7 @@ def tree_of(job: Json, pipeline: Pipeline) -> Node:
         if not _is_the_run(each, job)
     ]
     by_id = {node.id: node for node in nodes}
-    for node in sorted(nodes, key=lambda n: (time_of(n.detail, "createTime") or "~", n.id)):
+    for node in sorted(nodes, key=lambda n: (time_in(n.detail, "createTime") or "~", n.id)):
         by_id.get(node.detail.get("parentTaskId", ""), root).children.append(node)
     _match(pipeline, root.children, None, [])
     return root
@@ -147,7 +146,7 @@ def _match(pipeline: Pipeline, nodes: list[Node], dag: Task | None, index: list[
     loops: dict[str, tuple[Task, list[Node]]] = {}
     for node in nodes:
         node.task, node.index = _find(pipeline, dag, node), index
-        if node.task and {"parameterIterator", "artifactIterator"} & node.task.spec.keys():
+        if node.task and node.task.is_loop:
             loops.setdefault(node.task.name, (node.task, []))[1].append(node)
         elif node.children:
             _match(pipeline, node.children, node.task or dag, index)

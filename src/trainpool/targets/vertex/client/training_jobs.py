@@ -4,28 +4,21 @@ import itertools
 
 from trainpool.errors import TrainpoolError
 from trainpool.ir.pipeline import Json
-from trainpool.targets.vertex.client.cloud_logging import CloudLogging, of_tasks_job
-from trainpool.targets.vertex.client.connection import (
-    JOB,
-    REPEATABLE,
-    Connection,
-    Location,
-    Resource,
-    as_json,
-)
-from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node, seconds_of
+from trainpool.targets.vertex.client.cloud_logging import CloudLogging
+from trainpool.targets.vertex.client.connection import JOB, Location, Resource, id_of
+from trainpool.targets.vertex.client.task_tree import JOB_NAME, Node
 from trainpool.targets.waiting import comes_about
 
 _WAITING = ("QUEUED", "PENDING")
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED")
-_STOP_S, _POLL_S, _LOG_PATIENCE_S = 900.0, 5.0, 10.0
+_STOP_S, _POLL_S = 900.0, 5.0
 # Google's launcher names its job in its first lines.
 _MOST_PAGES = 5
 
 
 class TrainingJobs:
-    def __init__(self, vertex: Connection, logs: CloudLogging, location: Location) -> None:
-        self._vertex, self._logs, self._location = vertex, logs, location
+    def __init__(self, logs: CloudLogging, location: Location) -> None:
+        self._logs, self._location = logs, location
         # By the number of the launcher's own job.
         self._launched: dict[str, str] = {}
 
@@ -34,18 +27,17 @@ class TrainingJobs:
         numbers = node.launched or node.attempts
         if node.launches and node.attempts and not node.launched:
             numbers = self._named_by(node, node.attempts[-1])
-        return self._get(numbers[-1]) if numbers else None
+        return Resource(self._location, JOB, numbers[-1]).get() if numbers else None
 
     def stop(self, node: Node) -> None:
         """Return only once its job has ended. A launcher that was killed leaves it going."""
         job = self.of(node)
         if job is None or _state(job) in _ENDED:
             return
-        own = self._resource(job["name"].rpartition("/")[2])
+        own = Resource(self._location, JOB, id_of(job))
         if _state(job) != "CANCELLING":
-            with self._vertex.about(own):
-                self._vertex.jobs(self._location).cancel_custom_job(name=str(own), **REPEATABLE)
-        if not comes_about(lambda: _state(self._get(own.id)) in _ENDED, _STOP_S, _POLL_S):
+            own.ask("cancel")
+        if not comes_about(lambda: _state(own.get()) in _ENDED, _STOP_S, _POLL_S):
             raise TrainpoolError(
                 f"job {own.id} has not stopped after {_STOP_S:g} s. Run: gcloud ai custom-jobs "
                 f"cancel {own}"
@@ -53,8 +45,7 @@ class TrainingJobs:
 
     def _named_by(self, node: Node, launcher: str) -> list[str]:
         if launcher not in self._launched:
-            query = of_tasks_job(launcher, seconds_of(node.detail, "createTime"))
-            pages = self._logs.pages(self._location.project, query, "asc", _LOG_PATIENCE_S)
+            pages = self._logs.of_job(self._location.project, launcher, node.created, "asc")
             entries = itertools.chain.from_iterable(itertools.islice(pages, _MOST_PAGES))
             named = (n for each in entries for n in JOB_NAME.findall(" ".join(each.lines)))
             found = next((number for number in named if number != launcher), None)
@@ -67,15 +58,6 @@ class TrainingJobs:
                 return []
             self._launched[launcher] = found
         return [self._launched[launcher]]
-
-    def _get(self, number: str) -> Json:
-        job = self._resource(number)
-        with self._vertex.about(job):
-            client = self._vertex.jobs(self._location)
-            return as_json(client.get_custom_job(name=str(job), **REPEATABLE))
-
-    def _resource(self, number: str) -> Resource:
-        return Resource(self._location, JOB, number)
 
 
 def is_waiting(job: Json) -> bool:

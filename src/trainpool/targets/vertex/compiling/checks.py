@@ -9,6 +9,7 @@ from trainpool.planning.decision import Decision
 from trainpool.targets import containers
 
 RESOURCES_OUTPUT = "gcp_resources"
+BILLING_LABEL = "vertex-ai-pipelines-run-billing-id"
 _WEEK_S = 7 * 86400
 _MAX_ENV = 100
 # Linux refuses a longer argument, and the executor input needs room beside these.
@@ -79,7 +80,7 @@ def check_labels(labels: Mapping[str, str], refuse: Refuse) -> None:
     if len(labels) > 64:
         raise refuse("labels", f"Vertex takes 64 labels at most, not {len(labels)}.")
     for key, value in labels.items():
-        if key == "vertex-ai-pipelines-run-billing-id":
+        if key == BILLING_LABEL:
             raise refuse(f"labels.{key}", "Vertex reserves this label. Remove it.")
         valid = all(re.fullmatch(r"[\w-]{1,63}", t) and t == t.lower() for t in (key, value))
         if not valid or not key[0].isalpha():
