@@ -15,9 +15,9 @@ _LOG = logging.getLogger("trainpool")
 class Failure(TrainpoolError):
     """Of one request. `status` is HTTP's, or 0 without an answer. `said` is the service's text."""
 
-    def __init__(self, text: str, status: int, said: str, retry_after_s: float = 0.0) -> None:
+    def __init__(self, text: str, status: int = 0, said: str = "", wait_s: float = 0.0) -> None:
         super().__init__(text)
-        self.status, self.said, self.retry_after_s = status, said, retry_after_s
+        self.status, self.said, self.retry_after_s = status, said, wait_s
 
 
 def is_in_doubt(failure: Failure) -> bool:

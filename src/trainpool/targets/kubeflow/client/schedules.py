@@ -55,31 +55,25 @@ class KubeflowSchedules:
             "KFP does not tell its time zone. These times hold for UTC, unless the install sets "
             "cronScheduleTimezone."
         )
-        kfp, name, experiment = self._kfp, request.name, submitting.experiment_id(self._kfp)
+        kfp, name = self._kfp, request.name
         if found := self._named(name):
-            self._warn_of_changes(found[0], experiment)
+            self._warn_of_changes(found[0], submitting.experiment_id(kfp))
             return self._summary(found[0])
-        pipeline = self._pipeline(request)
+        body = submitting.request_for(kfp, self._pipeline(request), request.parameters) | {
+            "display_name": name,
+            "mode": "ENABLE",
+            # KFP's line starts with seconds.
+            "trigger": {"cron_schedule": {"cron": f"0 {request.cron}"}},
+            "max_concurrency": _MOST_AT_ONCE if request.allow_overlap else 1,
+            "no_catchup": not request.catch_up,
+        }
 
-        def send(client: Any) -> Any:
-            with submitting.as_source(pipeline) as source:
-                return client.create_recurring_run(
-                    experiment,
-                    name,
-                    # KFP's line starts with seconds.
-                    cron_expression=f"0 {request.cron}",
-                    max_concurrency=_MOST_AT_ONCE if request.allow_overlap else 1,
-                    no_catchup=not request.catch_up,
-                    params=dict(request.parameters),
-                    pipeline_root=kfp.settings.pipeline_root,
-                    service_account=kfp.settings.service_account,
-                    **source,
-                )
+        def send() -> Any:
+            return kfp.send(
+                lambda c: c._recurring_run_api.recurring_run_service_create_recurring_run(body)
+            )
 
-        made = create_once(
-            lambda: kfp.send(send), is_outage, lambda: self._named(name), self._remove
-        )
-        return self._summary(made)
+        return self._summary(create_once(send, is_outage, lambda: self._named(name), self._remove))
 
     def all(self) -> Iterator[Schedule]:
         return map(self._summary, self._kfp.listed("recurring_runs", sort_by="created_at desc"))

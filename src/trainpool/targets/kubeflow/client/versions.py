@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from trainpool.errors import InputError
@@ -12,7 +14,6 @@ from trainpool.ir.caching import is_caching
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import size_text
 from trainpool.targets import versions
-from trainpool.targets.kubeflow.client import submitting
 from trainpool.targets.kubeflow.client.connection import Connection, is_outage, where
 from trainpool.targets.provenance import without_commit
 from trainpool.targets.service import Failure, ignoring, is_in_doubt, patiently
@@ -77,10 +78,12 @@ class KubeflowVersions:
                 lambda: self._pipeline_id(name),
             )
         owner, description = self._pipeline_id(name), f"sha256:{versions.digest_of(pipeline)}"
-        with submitting.as_file(pipeline) as path:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "pipeline.yaml")
+            files.write(files.dump(pipeline), path)
             return self._create(
                 lambda client: client.upload_pipeline_version(
-                    path, version, pipeline_id=owner, description=description
+                    str(path), version, pipeline_id=owner, description=description
                 ),
                 lambda: self._row(str(owner), version),
             )
