@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from tests.rigs.processes import ROOT
 from tests.rigs.vertex_user import BLOCK, Clock, give
 
-SAMPLES = f"{ROOT}/tests/samples/pipelines.py"
+# As a module, which is imported once. A file is run again for each command.
+SAMPLES = "tests.samples.pipelines"
 SUCCEEDED, FAILED = ("Succeeded", ""), ("Failed", "Error (exit code 1)")
 RUNNING = ("Running", "")
 

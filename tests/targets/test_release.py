@@ -120,12 +120,6 @@ def test_the_manuals_release_script(cloud, monkeypatch, capsys):
 
 
 @pytest.fixture
-def api():
-    with Pipelines() as made:
-        yield made
-
-
-@pytest.fixture
 def user(api, monkeypatch, capsys):
     write_files("project", {"pipeline.py": (ROOT / "tests/samples/nightly.py").read_text()})
     return kubeflow_user.User(api, monkeypatch, capsys)

@@ -167,6 +167,8 @@ def test_on_vertex_it_fetches_its_secret_and_installs_its_requirements(cloud):
     # As the image's own packages, which are thrown away with the host.
     packages = sysconfig.get_path("purelib", "posix_prefix", {"base": "/tmp/image"})
     env |= {"PIP_PREFIX": "/tmp/image", "PYTHONPATH": packages}
+    # To look for conflicts among all the packages of the tests takes seconds.
+    env |= {"PIP_NO_WARN_CONFLICTS": "0"}
     refused = Started(cloud.host.wrap(command), env).ends_with(1).stderr
     assert '"kind":"verdict"' in refused and "roles/secretmanager.secretAccessor" in refused
     cloud.secrets["projects/the-project/secrets/hub/versions/latest"] = b"from-the-manager"

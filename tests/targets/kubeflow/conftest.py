@@ -1,6 +1,5 @@
 import pytest
 
-from tests.rigs.kubeflow_api import Pipelines
 from tests.rigs.kubeflow_user import User
 from tests.rigs.kubernetes.backend import Backend
 from tests.rigs.kubernetes.control_plane import ControlPlane
@@ -29,12 +28,6 @@ def kfp(plane, workplace):
 def kueue(kfp):
     with Kueue(kfp.node) as made:
         yield made.start()
-
-
-@pytest.fixture
-def api():
-    with Pipelines() as made:
-        yield made
 
 
 @pytest.fixture

@@ -129,7 +129,9 @@ def test_a_submitted_run_has_a_cost_and_gives_a_forecast(api, user):
     assert "changed" not in str(task["assumptions"])
 
 
-def test_waiting_shows_progress_and_then_the_first_failure(api, user):
+def test_waiting_shows_progress_and_then_the_first_failure(api, user, monkeypatch):
+    # Still often enough to see each point by itself.
+    monkeypatch.setattr("trainpool.runs.handle._MAX_POLL_S", 8.0)
     written, evicted = [], ("Failed", "pod deleted")
 
     def fail():

@@ -28,10 +28,8 @@ FALLBACKS = [
 
 
 @pytest.fixture
-def submit(cloud, user, monkeypatch):
+def submit(cloud, user, few_polls):
     """Each course is that of `train` in one run. Later runs succeed."""
-    # At the usual pace, a wait for machines is hundreds of polls.
-    monkeypatch.setattr("trainpool.runs.handle._MAX_POLL_S", 15.0)
 
     def submit(*courses, flags=("--wait", "--json"), code=0, executor="customJobDetail"):
         Path("pipeline.py").write_text(PIPELINE)

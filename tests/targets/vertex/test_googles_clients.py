@@ -2,14 +2,17 @@
 
 import ctypes.util
 import json
+import re
 import signal
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from kfp import dsl
 
 from tests.rigs import vertex_backend
-from tests.rigs.google_cloud import PARENT
+from tests.rigs.google_cloud import BUCKET, PARENT
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, ROOT, Started, wait_for
 from tests.samples.pipelines import simple
@@ -40,19 +43,17 @@ def here(cloud, user, monkeypatch):
     return give
 
 
-def test_submit_sends_every_setting_and_waits(cloud):
+def test_submit_sends_every_setting_ctrl_c_detaches_and_cancel_stops(cloud, here):
     settings = {"service_account": ACCOUNT, "network": "projects/1/global/networks/n"}
     settings |= {"labels.team": "vision", "enable_caching": "false", "experiment": "trials"}
     flags = [part for key, value in settings.items() for part in ("--set", f"vertex.{key}={value}")]
-    cloud.states = ["RUNNING"] * 6 + [503, "SUCCEEDED"]
-    done = command(cloud, "submit", SIMPLE, "--wait", "--param", "epochs=3", *flags).ends_with(0)
+    cloud.states = ["RUNNING"]
+    done = command(cloud, "submit", SIMPLE, "--wait", "--param", "epochs=3", *flags)
+    done.says("train: running").signal(signal.SIGINT)
+    run_id = done.ends_with(130).stdout.strip()
     ((name, job),) = cloud.jobs.items()
-    assert name == f"{PARENT}/pipelineJobs/{done.stdout.strip()}"
-    assert "train: running" in done.stderr and "train: succeeded" in done.stderr
-    assert (
-        f"locations/europe-west4/pipelines/runs/{done.stdout.strip()}?project=the-project"
-        in done.stderr
-    )
+    assert name == f"{PARENT}/pipelineJobs/{run_id}"
+    assert f"locations/europe-west4/pipelines/runs/{run_id}?project=the-project" in done.stderr
     assert (job["serviceAccount"], job["network"]) == (ACCOUNT, settings["network"])
     assert job["labels"]["team"] == "vision" and job["runtimeConfig"]["parameterValues"] == {
         "epochs": 3
@@ -67,25 +68,61 @@ def test_submit_sends_every_setting_and_waits(cloud):
     )
     assert {call.method for call in cloud.calls if call.path.startswith("/storage")} == {"GET"}
 
+    assert f"To stop it: trainpool cancel {run_id} -c " in done.stderr
+    assert not cloud.seen("POST", ":cancel")
+    assert here("cancel", run_id, "--json", code=0).json["state"] == "cancelled"
+    assert len(cloud.seen("POST", f"{run_id}:cancel")) == 1
+    assert f"Run {run_id}: cancelled" in here("status", run_id, code=1).stdout
+
+
+def test_a_wait_outlasts_an_outage(cloud, here):
+    cloud.states = ["RUNNING", "RUNNING", 503, "SUCCEEDED"]
+    said = here("submit", SIMPLE, "--wait", code=0).stderr
+    assert "train: running" in said and "train: succeeded" in said and "warning" not in said
+
+
+def test_a_run_is_described_as_googles_sdk_would(cloud, user):
+    from google.auth.credentials import AnonymousCredentials
+    from google.cloud import aiplatform, aiplatform_v1
+
+    key = "projects/p/locations/l/keyRings/r/cryptoKeys/k"
+    own = f"--set=vertex.encryption_spec_key_name={key}", "--set=vertex.labels.team=vision"
+    user("submit", SIMPLE, "--param", "epochs=3", *own)
+    (sent,) = (call.body for call in cloud.seen("POST", "/pipelineJobs"))
+    Path("spec.json").write_text(json.dumps(json.loads(sent)["pipelineSpec"]))
+    theirs = aiplatform.PipelineJob(
+        "simple",
+        "spec.json",
+        pipeline_root=f"gs://{BUCKET}",
+        parameter_values={"epochs": 3},
+        encryption_spec_key_name=key,
+        labels={"team": "vision"},
+        project="the-project",
+        location="europe-west4",
+        credentials=AnonymousCredentials(),
+    )
+    assert aiplatform_v1.PipelineJob.from_json(sent) == theirs._gca_resource
+
 
 def test_a_retry_never_starts_a_second_run_and_a_failure_exits_1(cloud, here):
-    cloud.failures, cloud.states = [503, -503], ["FAILED"]
+    def fails_and_is_found_late(run):
+        cloud.faults.append(("GET", run.id, 404))
+        run.task("train").ends("FAILED", "replica 1 exited with 1")
+        run.ends("FAILED")
+
+    cloud.failures, cloud.script = [503, -503], fails_and_is_found_late
     done = here("submit", SIMPLE, "--wait", "--json", code=1)
     assert len(cloud.seen("POST", "/pipelineJobs")) == 3 and len(cloud.jobs) == 1
     assert "train: replica 1 exited with 1" in done.stderr and done.json["state"] == "failed"
     assert list(done.json["tasks"]) == ["train"]
 
 
-def test_ctrl_c_detaches_and_cancel_stops(cloud, here):
-    cloud.states = ["RUNNING"]
-    waiting = command(cloud, "submit", SIMPLE, "--wait").says("train: running")
-    waiting.signal(signal.SIGINT)
-    run_id = waiting.ends_with(130).stdout.strip()
-    assert f"To stop it: trainpool cancel {run_id} -c " in waiting.stderr
-    assert not cloud.seen("POST", ":cancel")
-    assert here("cancel", run_id, "--json", code=0).json["state"] == "cancelled"
-    assert len(cloud.seen("POST", f"{run_id}:cancel")) == 1
-    assert f"Run {run_id}: cancelled" in here("status", run_id, code=1).stdout
+def test_a_run_that_may_have_started_is_named(cloud, here):
+    cloud.failures = [-503]
+    cloud.script = lambda run: cloud.faults.append(("GET", run.id, 403))
+    said = here("submit", SIMPLE, code=1).stderr
+    (name,) = cloud.jobs
+    assert f"may have started. Check with: trainpool status {name.rpartition('/')[2]}" in said
 
 
 @pytest.mark.parametrize(
@@ -131,24 +168,27 @@ def test_a_projects_first_experiment_makes_its_metadata_store(cloud, here):
 
 
 def test_a_missing_extra_is_named(cloud):
-    absent = "google.cloud.aiplatform"
+    absent = "google.cloud.aiplatform_v1"
     code = f"import sys; sys.modules[{absent!r}] = None; from trainpool.cli import main; main()"
     arguments = ["python3", "-c", code, "submit", SIMPLE, "-c", ROOT / "config/vertex.yaml"]
     done = Started(cloud.host.wrap(arguments), {**cloud.env(), "GCP_PROJECT": "the-project"})
     assert "its `vertex` extra" in done.ends_with(2).stderr
 
 
-@pytest.mark.parametrize(
-    ("states", "code", "workers"),
-    [
-        (["RUNNING", "SUCCEEDED"], 0, None),
+def test_googles_launcher_takes_our_arguments(cloud):
+    shim = cloud.host.wrap(["python3", ROOT / "tests/rigs/google_launcher.py", cloud.address])
+    launchers = Started(shim, cloud.env(), stdin=subprocess.PIPE)
+    with launchers.process:
+        launch(cloud, launchers, ["RUNNING", "SUCCEEDED"], code=0, workers=None)
         # How Vertex prints an integer is not known.
-        (["RUNNING", "FAILED"], 1, 2.0),
-        (["RUNNING"], 0, 2),
-    ],
-    ids=["success", "failure", "cancel"],
-)
-def test_googles_launcher_takes_our_arguments(cloud, states, code, workers):
+        launch(cloud, launchers, ["RUNNING", "FAILED"], code=1, workers=2.0)
+        launch(cloud, launchers, ["RUNNING"], code=0, workers=2)
+
+
+def launch(cloud, launchers, states, code, workers):
+    """One that would stay RUNNING is cancelled."""
+    number = len(cloud.jobs) + 1
+    Path("gcp_resources").unlink(missing_ok=True)
     pool = {"machine_type": "g2-standard-24"}
     block = {
         "tasks": {"train": {}},
@@ -163,29 +203,26 @@ def test_googles_launcher_takes_our_arguments(cloud, states, code, workers):
             ir, "train", Path.cwd(), workers and {"trainpool-workers": workers}
         ),
     )
-    shim = [
-        "python3",
-        ROOT / "tests/rigs/google_launcher.py",
-        cloud.address,
-        container["command"][-1],
-    ]
     cloud.states = list(states)
-    launcher = Started(
-        cloud.host.wrap([*shim, *vertex_backend.resolve(container["args"], given)]), cloud.env()
-    )
+    words = [container["command"][-1], *vertex_backend.resolve(container["args"], given)]
+    launchers.process.stdin.write(f"{json.dumps(words)}\n".encode())
+    launchers.process.stdin.flush()
     if states == ["RUNNING"]:
-        wait_for(lambda: len(cloud.seen("GET", "/customJobs/1")) > 1, lambda: launcher.output)
-        launcher.signal(signal.SIGTERM)
-    launcher.ends_with(code)
+        polls = f"/customJobs/{number}"
+        wait_for(lambda: len(cloud.seen("GET", polls)) > 1, lambda: launchers.output)
+        (launcher,) = psutil.Process(launchers.pid).children()
+        launcher.send_signal(signal.SIGTERM)
+    codes = re.findall(r"exit code (\S+)", launchers.says("exit code", number).stdout)
+    assert int(codes[-1]) == code, launchers.output
     assert len(cloud.seen("POST", ":cancel")) == (states == ["RUNNING"])
-    spec = cloud.jobs[f"{PARENT}/customJobs/1"]["jobSpec"]
+    spec = cloud.jobs[f"{PARENT}/customJobs/{number}"]["jobSpec"]
     assert [
         (p["replicaCount"], p["machineSpec"]["acceleratorCount"]) for p in spec["workerPoolSpecs"]
     ] == [("1", 2), ("2", 2)]
     assert json.loads(spec["workerPoolSpecs"][1]["containerSpec"]["args"][0]) == given
     assert (
         spec["scheduling"]["strategy"] == "SPOT"
-        and "customJobs/1" in Path("gcp_resources").read_text()
+        and f"customJobs/{number}" in Path("gcp_resources").read_text()
     )
 
 

@@ -9,14 +9,13 @@ from kfp import dsl
 from tests.rigs.google_cloud import PARENT
 from tests.rigs.google_runs import NUMBERED
 from tests.rigs.marks import repeats
-from tests.rigs.processes import ROOT
 from tests.rigs.project import write_files
 from tests.rigs.vertex_user import EXITED, spec_of
 from tests.samples.pipelines import simple, train
 from tests.samples.usage import PRICED, usage_line
 
 pytestmark = pytest.mark.slow
-SIMPLE = f"{ROOT}/tests/samples/pipelines.py:simple"
+SIMPLE = "tests.samples.pipelines:simple"
 REPORT = [
     "train failed on rank 3 (replica 1): ValueError: shard 17 is unreadable",
     "  Traceback (most recent call last):",
@@ -122,7 +121,7 @@ def test_waiting_shows_progress_and_then_the_first_failure(cloud, user):
     assert "shard 17 is unreadable" in page and "<svg" in page and "loss" in page
 
 
-def test_waiting_and_the_report_say_where_the_time_went(cloud, user):
+def test_waiting_and_the_report_say_where_the_time_went(cloud, user, few_polls):
     def script(run):
         task = run.task("train", epochs=1)
         # The runtime writes one as training starts, so the last is known to be on its way.
@@ -149,7 +148,7 @@ def test_waiting_and_the_report_say_where_the_time_went(cloud, user):
     assert '"number">2m00s<' in page and "rank 3 held the others up" in page
 
 
-def test_a_submitted_run_has_a_cost_and_gives_a_forecast(cloud, user):
+def test_a_submitted_run_has_a_cost_and_gives_a_forecast(cloud, user, few_polls):
     def script(run):
         task = run.task("train", epochs=1)
         task.prints(usage_line(task.detail["startTime"], 0, 0, 30, 200, 0, **PRICED))

@@ -6,7 +6,7 @@ from tests.rigs.marks import repeats
 from tests.rigs.processes import ROOT
 
 pytestmark = pytest.mark.slow
-SAMPLES = f"{ROOT}/tests/samples/pipelines.py"
+SAMPLES = "tests.samples.pipelines"
 CREATE = ["schedule", "create", f"{SAMPLES}:simple", "--cron", "0 3 * * mon-fri"]
 
 
