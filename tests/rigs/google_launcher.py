@@ -4,6 +4,7 @@ It has no endpoint setting, and cancels with a bare HTTPS request, so those are 
 imports take seconds, so it is forked for each line of input: a module and its arguments, as JSON.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -25,6 +26,8 @@ job_remote_runner.requests = SimpleNamespace(
     post=lambda url, **named: requests.post(f"http://{address}/{url.split('/', 3)[3]}", **named)
 )
 job_remote_runner._POLLING_INTERVAL_IN_SECONDS = 0.05
+# Or each exit would go through all that was imported.
+gc.freeze()
 for line in sys.stdin:
     if not (pid := os.fork()):
         module, *sys.argv[1:] = json.loads(line)

@@ -128,6 +128,9 @@ def test_checkpoints_in_the_workspace_do_not_reach_a_new_run(api, user, fail):
     first = fail(*overrides(checkpoint_dir="/kfp-workspace/checkpoints"), pipeline=pipeline)
     said = user("retry", first, *overrides(replicas=4)).stderr
     assert "train cannot resume, since a new run gets an empty workspace" in said
+    beside = PIPELINE.replace("/shared", "/kfp-workspace-2")
+    first = fail(*overrides(checkpoint_dir="/kfp-workspace-2/checkpoints"), pipeline=beside)
+    assert "cannot resume" not in user("retry", first, *overrides(replicas=4)).stderr
 
 
 def test_another_account_or_a_withheld_workflow_needs_a_new_run(api, user, fail):

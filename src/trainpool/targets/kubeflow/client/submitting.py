@@ -22,7 +22,8 @@ def request_for(
 
     Where the config names no experiment, root or account, those of the run `like` apply.
     """
-    settings, config = kfp.settings, {"parameters": dict(parameters)}
+    settings = kfp.settings
+    config: Json = {"parameters": dict(parameters)}
     inherited = like and not settings.experiment and like.experiment_id
     request: Json = {"experiment_id": inherited or experiment_id(kfp), "runtime_config": config}
     earlier_root = like and like.runtime_config and like.runtime_config.pipeline_root
