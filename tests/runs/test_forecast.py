@@ -1,5 +1,7 @@
 """A forecast's numbers, against cases that can be worked out by hand, and its refusals."""
 
+import functools
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +21,12 @@ TIME = TaskTime(waiting_s=500, setup_s=40, running_s=1060)
 
 
 def plan_of(target="vertex", **block):
-    return trainpool.plan(
-        simple, [config(target, **block), {"prices": {"per_hour": {"default": 18}}}]
-    )
+    return planned(json.dumps(config(target, **block)))
+
+
+@functools.cache
+def planned(text):
+    return trainpool.plan(simple, [json.loads(text), {"prices": {"per_hour": {"default": 18}}}])
 
 
 def run_with(step, name="train", state="succeeded", slowest_rank=None, ran=None, **more):
@@ -81,6 +86,14 @@ def test_gradients_that_hid_behind_the_backward_pass_come_out_as_it_shrinks():
     hidden = {"computing": 0.96, "communicating": 0.04, "overlapped": 0.36, "collectives": 10}
     assert at(forecast("growing", **hidden), 4).seconds - 100 == pytest.approx(510, abs=10)
     assert at(forecast("fixed", **hidden), 8).seconds - 100 == pytest.approx(240 + 580, abs=40)
+
+
+def test_each_iteration_of_a_loop_keeps_its_own_imports():
+    once = run_with(replace(STEP, computing=1))
+    passes = [replace(once.executions[0], id=str(n), index=[n]) for n in range(3)]
+    (task,) = with_forecasts(plan_of(replicas=4), replace(once, executions=passes), "fixed").tasks
+    assert at(task, 8).seconds == pytest.approx(3 * (100 + 250), abs=1)
+    assert "the sum over 3 iterations" in task.assumptions[-1]
 
 
 def test_waiting_for_no_one_rank_grows_with_the_ranks():

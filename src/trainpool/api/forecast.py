@@ -1,5 +1,6 @@
 """`plan --like RUN`: what that run measured of each task, and whether it supports a forecast."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trainpool.errors import InputError, listing
@@ -9,6 +10,7 @@ from trainpool.results import (
     FINAL_STATES,
     Plan,
     RunStatus,
+    TaskExecution,
     TaskPlan,
     TaskSetup,
     Usage,
@@ -32,56 +34,59 @@ def with_forecasts(
         raise InputError(f"--batch: {batch} is not one of {listing(BATCHES)}.")
     if status.state not in FINAL_STATES:
         raise InputError(f"{place}: that run is still {status.state}. Wait for its end.")
-    selected = [task for task in plan.tasks if task.is_selected]
-    if not selected:
-        raise InputError(f"{place}: no task is selected, so there is no size to forecast.")
     latest = latest_of(status.executions)
-    own = {task.path: [e for e in latest if (e.path or e.task) == task.path] for task in selected}
+    paths = [task.path for task in plan.tasks if task.is_selected]
+    own = {path: [each for each in latest if (each.path or each.task) == path] for path in paths}
+    if not own:
+        raise InputError(f"{place}: no task is selected, so there is no size to forecast.")
     if not any(own.values()):
         raise InputError(
             f"{place}: that run has the tasks {listing(status.tasks)}, and not {listing(own)}. "
             "Name a run of this pipeline; `trainpool runs` lists them."
         )
-    tasks, lacks, planned = [], [], setups_of(pipeline, {})
-    for task in plan.tasks:
-        if task.path not in own:
-            tasks.append(task)
-            continue
-        done = [each for each in own[task.path] if each.state == "succeeded" and not each.cached]
-        usage = Usage(**totals(each.usage for each in done))
-        setup = status.setups.get(task_of(done[0])) if done else None
-        code = planned.get(task_of(done[0]), TaskSetup()).code if done else {}
-        has_changed = bool(code and setup and setup.code and setup.code != code)
+    tasks, lacks, planned = {task.path: task for task in plan.tasks}, [], setups_of(pipeline, {})
+    for path, executions in own.items():
+        done = [each for each in executions if each.state == "succeeded" and not each.cached]
+        usage, name = _usage(done), task_of(done[0]) if done else ""
+        ran, code = status.setups.get(name), planned.get(name, TaskSetup()).code
+        has_changed = bool(code and ran and ran.code and ran.code != code)
         if has_changed and pipeline and pipeline.name != status.pipeline:
             raise InputError(
-                f"{place}: that run is of the pipeline {status.pipeline}, whose {task.path} has "
+                f"{place}: that run is of the pipeline {status.pipeline}, whose {path} has "
                 f"other code. Name a run of {pipeline.name}; `trainpool runs` lists them."
             )
         if lack := _lack(bool(done), usage):
-            lacks.append(f"{task.path} {lack}")
+            lacks.append(f"{path} {lack}")
             why = f"in run {status.id} it {lack}"
         else:
-            why = _misfit(task, plan.target, usage, status, setup)
+            why = _misfit(tasks[path], plan.target, usage, status, ran)
         if why:
-            tasks.append(replace(task, forecast=[], assumptions=[f"No forecast: {why}."]))
-            continue
-        task = with_forecast(task, usage, batch)
-        if has_changed:
-            task.assumptions.append(
-                "Its code has changed since that run, and is taken as no slower."
-            )
-        if len(done) > 1:
-            task.assumptions.append(f"It is the sum over {len(done)} iterations of its loop.")
-        if setup and not setup.hardware:
-            task.assumptions.append(
-                "The run does not say which hardware it got. It takes this one."
-            )
-        if plan.target == "local":
-            task.assumptions.append("The run's replicas shared a machine, and saw no real network.")
-        tasks.append(task)
-    if len(lacks) == len(selected):
+            tasks[path] = replace(tasks[path], forecast=[], assumptions=[f"No forecast: {why}."])
+        else:
+            tasks[path] = with_forecast(tasks[path], usage, batch)
+            tasks[path].assumptions.extend(_caveats(has_changed, len(done), ran, plan.target))
+    if len(lacks) == len(own):
         raise InputError(f"{place}: that run has no measurements: {lacks[0]}.")
-    return replace(plan, tasks=tasks)
+    return replace(plan, tasks=list(tasks.values()))
+
+
+def _usage(done: list[TaskExecution]) -> Usage:
+    """Each iteration of a loop has its own imports, which no size shortens."""
+    usages = [each.usage for each in done if each.usage]
+    usage = Usage(**totals(usages))
+    outside_s = sum(u.step.outside_s if u.step else u.time.running_s for u in usages if u.time)
+    return replace(usage, step=usage.step and replace(usage.step, outside_s=outside_s))
+
+
+def _caveats(has_changed: bool, count: int, ran: TaskSetup | None, target: str) -> Iterator[str]:
+    if has_changed:
+        yield "Its code has changed since that run, and is taken as no slower."
+    if count > 1:
+        yield f"It is the sum over {count} iterations of its loop."
+    if ran and not ran.hardware:
+        yield "The run does not say which hardware it got. It takes this one."
+    if target == "local":
+        yield "The run's replicas shared a machine, and saw no real network."
 
 
 def _lack(has_run: bool, usage: Usage) -> str:
