@@ -10,9 +10,9 @@ import pytest
 from tests.runs.test_report import TRAIN, page, restarts, table
 from tests.runtime.conftest import Scenario, for_people
 from tests.samples.rewording import log_of, reworded  # noqa: F401
-from trainpool.checking.findings import findings
+from trainpool.checking.findings import findings, of_logs
 from trainpool.checking.pipeline import Probe
-from trainpool.results import LogLine, RunStatus
+from trainpool.results import LogLine, RunStatus, TaskStatus
 from trainpool.runtime import variables
 from trainpool.runtime.kubernetes.monitor import Monitor
 from trainpool.runtime.kubernetes.relay import Relay
@@ -106,6 +106,14 @@ def test_check_blames_the_checkpoint_folder_by_the_cause(rank, name):
     status = RunStatus("1", "", "failed", error="checkpoint_dir is no part of it")
     probe, lines = Probe("train", {}, task="train"), [LogLine("train", "train", rank, line)]
     assert [each.name for each in findings(probe, None, None, status, lines)] == [name]
+
+
+@pytest.mark.parametrize(("task", "found"), [("supply", []), ("train", [False])])
+def test_check_misses_the_log_only_of_a_probe_that_has_run(task, found):
+    """Vertex AI does not list the tasks after one that has failed."""
+    status = RunStatus("1", "", "failed", {task: TaskStatus("succeeded")})
+    probes = [Probe("train", {}, task="train")]
+    assert [each.ok for each in of_logs(probes, status, [], "")] == found
 
 
 def test_a_warning_counts_once_with_or_without_its_label(monkeypatch):

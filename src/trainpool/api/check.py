@@ -12,13 +12,12 @@ from typing import Any
 
 from trainpool.api import pipelines, runs
 from trainpool.checking import pipeline as probe_pipeline
-from trainpool.checking import probe
-from trainpool.checking.findings import findings
+from trainpool.checking.findings import findings, of_logs
 from trainpool.compiler.rewrite import configured_target
 from trainpool.config.layers import Config, Source
 from trainpool.errors import RunFailed, TrainpoolError
 from trainpool.ir import files
-from trainpool.results import FINAL_STATES, Check, CheckResult, LogLine, RunStatus, TaskExecution
+from trainpool.results import FINAL_STATES, Check, CheckResult, RunStatus, TaskExecution
 from trainpool.runs.handle import Run, StillGoing
 from trainpool.targets import get_target
 from trainpool.targets.events import is_event
@@ -54,17 +53,15 @@ def check(
         status = run.status()
     except TrainpoolError as error:
         return CheckResult([*checks, Check("status", False, str(error))])
-    lines, problem = _logs(run)
+    try:
+        lines, problem = list(run.logs()), ""
+    except TrainpoolError as error:
+        lines, problem = [], str(error)
     for each in probes:
         prefix = f"{each.name}: " if probes[1:] else ""
         found = findings(each, plans[each.task], target, status, lines)
         checks += [replace(one, name=prefix + one.name) for one in found]
-    if problem or any(line.text.startswith(probe.PREFIX) for line in lines):
-        checks.append(Check("logs", not problem, problem or "the ranks' lines can be read"))
-    elif any(status.tasks[each.task].state == "succeeded" for each in probes if status.tasks):
-        remedy = "Check that the platform keeps logs, and that you may read them."
-        checks.append(Check("logs", False, f"the log has none of the ranks' lines. {remedy}"))
-    return CheckResult(checks, run.url)
+    return CheckResult([*checks, *of_logs(probes, status, lines, problem)], run.url)
 
 
 def _here(path: Path, config: Config, checks: list[Check]) -> Run | None:
@@ -118,10 +115,3 @@ def _stop(run: Run) -> list[Check]:
         if comes_about(lambda: run.status().state in FINAL_STATES, _STOP_S, 2.0):
             return []
     return [Check("cancel", False, f"the run may still be going. Run: trainpool cancel {run.id}")]
-
-
-def _logs(run: Run) -> tuple[list[LogLine], str]:
-    try:
-        return list(run.logs()), ""
-    except TrainpoolError as error:
-        return [], str(error)

@@ -65,6 +65,19 @@ def findings(
         yield Check("output", False, errors.get(probe.collect) or error)
 
 
+def of_logs(
+    probes: list[Probe], status: RunStatus, lines: list[LogLine], problem: str
+) -> Iterator[Check]:
+    """`problem` is why the log could not be read."""
+    # Vertex AI lists a task only once it has come to it.
+    states = [status.tasks[each.task].state for each in probes if each.task in status.tasks]
+    if problem or any(line.text.startswith(PREFIX) for line in lines):
+        yield Check("logs", not problem, problem or "the ranks' lines can be read")
+    elif "succeeded" in states:
+        remedy = "Check that the platform keeps logs, and that you may read them."
+        yield Check("logs", False, f"the log has none of the ranks' lines. {remedy}")
+
+
 def _gpus(seen: list[list[str]], plan: TaskPlan, target: Target) -> Check:
     wanted = [pool.accelerator_count for pool in plan.pools for _ in range(pool.replicas)]
     for replica, (names, count) in enumerate(zip(seen, wanted, strict=True)):
