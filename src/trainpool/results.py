@@ -6,7 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, is_dataclass
 from datetime import datetime, timezone
 from typing import Any, Literal
 
@@ -16,25 +16,18 @@ State = Literal["pending", "running", "succeeded", "failed", "cancelled", "skipp
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 
 
-@dataclass(frozen=True)
-class _Json:
+class Result:
     def to_dict(self) -> dict[str, Any]:
         """What the command prints with `--json`."""
-        return {k: _finite(v) for k, v in asdict(self, dict_factory=_fields).items()}
+        # JSON has no NaN and no infinity, so they become text, as in protobuf's.
+        return dict(json.loads(json.dumps(self, default=_fields), parse_constant=str))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become text, as in protobuf's."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Only a name with several executions has iterations."""
-    return {key: value for key, value in pairs if key != "iterations" or value is not None}
+def _fields(value: Any) -> Any:
+    if not is_dataclass(value):
+        return str(value)
+    # Only a name with several executions has iterations.
+    return {k: v for k, v in vars(value).items() if k != "iterations" or v is not None}
 
 
 def timestamp(moment: datetime | None) -> str | None:
@@ -71,10 +64,6 @@ class _Priced:
 def per_hour(pools: Sequence[Pool]) -> float | None:
     costs = [pool.replicas * pool.price for pool in pools if pool.price is not None]
     return round(sum(costs), 6) if len(costs) == len(pools) else None
-
-
-def money_text(amount: float, currency: str | None) -> str:
-    return f"{hours_text(amount)} {currency}"
 
 
 @dataclass(frozen=True)
@@ -166,10 +155,6 @@ def size_text(count: float) -> str:
     return f"{count:,.1f} GiB"
 
 
-def hours_text(hours: float) -> str:
-    return f"{hours:,.2f}" if hours >= 0.005 or not hours else "<0.01"
-
-
 @dataclass(frozen=True)
 class ArchivePlan:
     """Files that travel to some tasks, packed together."""
@@ -191,7 +176,7 @@ class ArchivePlan:
 
 
 @dataclass(frozen=True)
-class Plan(_Json):
+class Plan(Result):
     target: str
     tasks: list[TaskPlan]
     notes: list[str]
@@ -203,7 +188,7 @@ class Plan(_Json):
 
 
 @dataclass(frozen=True)
-class UploadResult(_Json):
+class UploadResult(Result):
     """The URIs of the archives that were sent, and of those that the store had."""
 
     uploaded: list[str]
@@ -219,7 +204,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class CheckResult(_Json):
+class CheckResult(Result):
     checks: list[Check]
     # The page or the folder of its run, if one was started.
     url: str | None = None
@@ -267,7 +252,7 @@ def size_of(setups: Mapping[str, TaskSetup]) -> str:
 
 
 @dataclass(frozen=True)
-class Published(_Json):
+class Published(Result):
     """A version of a pipeline. `submit` takes it as NAME@VERSION."""
 
     name: str
@@ -379,7 +364,7 @@ class TaskResult(Usage):
 
 
 @dataclass(frozen=True)
-class RunResult(_Json):
+class RunResult(Result):
     state: State
     run_dir: str
     outputs: dict[str, Any]
@@ -429,7 +414,7 @@ class TaskExecution:
 
 
 @dataclass(frozen=True)
-class RunStatus(_Json):
+class RunStatus(Result):
     id: str
     # Its page, or the folder of a local run.
     url: str
@@ -480,7 +465,7 @@ class RunSummary:
 
 
 @dataclass(frozen=True)
-class RunList(_Json):
+class RunList(Result):
     """Newest first."""
 
     runs: list[RunSummary]
@@ -508,7 +493,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Comparison(_Json):
+class Comparison(Result):
     runs: list[str]
     # By the fact's name, a value for each run.
     differences: dict[str, list[Any]]
@@ -517,11 +502,11 @@ class Comparison(_Json):
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"runs": self.runs, "differences": _finite(self.differences)}
+        return {"runs": self.runs, "differences": super().to_dict()["differences"]}
 
 
 @dataclass(frozen=True)
-class LogLine(_Json):
+class LogLine(Result):
     task: str
     # The task's name, or in a loop such as "train[1: lr=0.1]".
     label: str
@@ -531,7 +516,7 @@ class LogLine(_Json):
 
 
 @dataclass(frozen=True)
-class Schedule(_Json):
+class Schedule(Result):
     id: str
     pipeline: str
     # Five fields, as in a crontab, unless another tool has made one that they cannot express.
@@ -542,7 +527,7 @@ class Schedule(_Json):
 
 
 @dataclass(frozen=True)
-class ScheduleList(_Json):
+class ScheduleList(Result):
     schedules: list[Schedule]
 
 

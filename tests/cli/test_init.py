@@ -6,17 +6,18 @@ import pytest
 import yaml
 
 from tests.rigs.processes import Started, trainpool
+from trainpool.cli import cli
 
 
-def test_it_never_overwrites():
+def test_it_never_overwrites(command):
     Path("pipeline.py").write_text("mine")
     Path("trainpool.yaml").symlink_to("elsewhere")
-    assert "kept pipeline.py" in trainpool("init").ends_with(0).stdout
+    assert "kept pipeline.py" in command("init").stdout
     assert Path("pipeline.py").read_text() == "mine" and not Path("elsewhere").exists()
-    assert "cannot write it" in trainpool("init", "pipeline.py").ends_with(2).stderr
+    assert "cannot write it" in command("init", "pipeline.py", code=2).stderr
 
 
-def test_each_config_fits_its_linked_schema_and_plans():
+def test_each_config_fits_its_linked_schema_and_plans(command):
     assert "Warning" not in trainpool("init", "new").ends_with(0).stderr
     for path in Path("new").rglob("*.yaml"):
         schema = json.loads(
@@ -24,7 +25,7 @@ def test_each_config_fits_its_linked_schema_and_plans():
         )
         jsonschema.Draft7Validator.check_schema(schema)
         jsonschema.validate(yaml.safe_load(path.read_text()), schema)
-        plan = trainpool("plan", "new/pipeline.py", "-c", path, "--json").ends_with(0).json
+        plan = command("plan", "new/pipeline.py", "-c", path, "--json").json
         assert plan["target"] == path.stem.replace("trainpool", "local")
     inherited = schema["definitions"]["DistributedTraining"]["properties"]["replicas"]
     assert inherited["description"].startswith("Machines in all")
@@ -34,14 +35,24 @@ def test_each_config_fits_its_linked_schema_and_plans():
             jsonschema.validate({"distributed_training": wrong}, schema)
 
 
-@pytest.mark.parametrize(
-    "name", ["init", "plan", "compile", "run", "submit", "status", "cancel", "launch"]
-)
-def test_help_has_an_example(name):
-    assert (
-        f"  trainpool {name} "
-        in trainpool(name, "--help").ends_with(0).stdout.partition("Example")[2]
-    )
+def test_each_commands_help_has_an_example(command):
+    names = cli.list_commands(None)
+    names += [f"schedule {name}" for name in cli.commands["schedule"].commands]
+    assert {"init", "launch", "run", "schedule list"} < set(names)
+    for name in names:
+        examples = command(*name.split(), "--help").stdout.partition("Example")[2]
+        assert f"  trainpool {name} " in examples
+
+
+def test_help_imports_only_the_commands():
+    command = ["python3", "-X", "importtime", "-m", "trainpool", "--help"]
+    imported = set(Started(command).ends_with(0).stderr.split())
+    assert "trainpool.cli.runs" in imported
+    assert not {"trainpool.api", "trainpool.results", "kfp", "pydantic", "yaml"} & imported
+
+
+def test_a_parameter_that_is_not_used_gets_a_warning(command):
+    assert "--param applies to" in command("runs", "--param", "a=1").stderr
 
 
 def test_version_and_completion():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import trainpool
 from tests.rigs.marks import repeats
 from tests.rigs.vertex_user import give
 from trainpool.api import crontab
@@ -98,6 +99,18 @@ def test_a_line_for_ssh_says_what_cron_lacks(capsys, monkeypatch):
     assert "run pipeline.py -c ssh.yaml --param text=a --cache >>" in said and "flock" not in said
     for note in ("set HOSTFILE above the line", "no ssh agent", "not make up missed runs"):
         assert note in said
+
+
+def test_the_line_has_the_flags_of_the_config_however_that_was_given(capsys):
+    Path("pipeline.py").write_text(PIPELINE)
+    Path("own.yaml").write_text("parameters: {text: a}")
+    flags = ["-c", "own.yaml", "--set", "parameters.text=b", "--target", "local"]
+    said = refusal(capsys, *CREATE, "--cron", "@daily", *flags)
+    assert "pipeline.py -c own.yaml --set parameters.text=b --set target=local >>" in said
+    with pytest.raises(trainpool.InputError, match="run pipeline.py -c own.yaml --param text=3 >>"):
+        trainpool.create_schedule("pipeline.py", "@daily", "own.yaml", {"text": 3})
+    with pytest.raises(trainpool.InputError, match=r"or use this machine's cron\.$"):
+        trainpool.create_schedule("pipeline.py", "@daily", {"parameters": {"text": "a"}})
 
 
 @pytest.mark.slow

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from bs4 import BeautifulSoup
 
+from tests.cli.conftest import compiled
 from tests.rigs.processes import overrides, trainpool
 from tests.runs.test_report import TRAIN, at, page, table
 from tests.runtime.test_usage import NVIDIA_SMI, with_nvidia_smi
 from tests.samples.usage import GPU, usage_line
-from trainpool.cli.display_time import time_lines
 from trainpool.results import RunStatus, TaskStatus
+from trainpool.runs.in_words import time_lines
 from trainpool.runs.usage import UsageLines, with_usage
 from trainpool.targets.client import sum_up
 from trainpool.targets.events import last_words, parse
@@ -30,14 +31,17 @@ def train():
         done.fill_(os.path.exists("finish"))
         dist.all_reduce(done)
     dist.destroy_process_group()
+
+@dsl.pipeline
+def uneven():
+    train()
 """
 
 
 @pytest.mark.slow
-def test_a_slow_rank_and_an_idle_gpu_in_unedited_code():
-    Path("p.py").write_text(UNEVEN)
+def test_a_slow_rank_and_an_idle_gpu_in_unedited_code(command):
     group = overrides(enabled_for_node_names="train", replicas=2, launcher="direct")
-    running = trainpool("run", "p.py:train", *group, env=with_nvidia_smi(NVIDIA_SMI, "0,1"))
+    running = trainpool("run", compiled(UNEVEN), *group, env=with_nvidia_smi(NVIDIA_SMI, "0,1"))
     running.says("warning: rank 1 (replica 1) holds the others up")
     Path("finish").touch()
     summary = running.ends_with(0).stdout
@@ -52,9 +56,9 @@ def test_a_slow_rank_and_an_idle_gpu_in_unedited_code():
     _, setup, ran, lost = task["time"].values()
     assert task["slowest_rank"] == 1 and ran > 12 and lost == 0
     assert task["gpu_hours"] == pytest.approx(2 * (setup + ran) / 3600, abs=1e-5)
-    assert summary[summary.index("Time of") :] in trainpool("status", "last").ends_with(0).stdout
-    assert "] event " not in running.output + trainpool("logs", "last").ends_with(0).stdout
-    trainpool("report", "last", "-o", "r.html").ends_with(0)
+    assert summary[summary.index("Time of") :] in command("status", "last").stdout
+    assert "] event " not in running.output + command("logs", "last").stdout
+    command("report", "last", "-o", "r.html")
     found = BeautifulSoup(Path("r.html").read_text(), "html.parser")
     assert table(found, "#time tbody")[0][0] == "train rank 1 held the others up"
     assert "stood idle" in found.select_one("#warnings").text

@@ -1,20 +1,60 @@
 """Write the crontab line that runs a pipeline from this machine, which has no service for it."""
 
 import hashlib
+import json
 import os
+import re
 import shlex
 import sys
 import zoneinfo
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from pathlib import Path
+from typing import Any
 
 from trainpool.config import cron
-from trainpool.errors import InputError
+from trainpool.config.layers import Config, config_files, origins_of
+from trainpool.errors import InputError, listing
 
 # Debian's cron refuses a longer command.
 _LONGEST = 998
 _MACHINE_ZONE = "/etc/localtime"
+
+
+def run_arguments(
+    pipeline: Any, config: Config, parameters: Mapping[str, Any], cache: bool
+) -> list[str] | None:
+    """For `trainpool run`, or None where no flags give this pipeline and config."""
+    kinds = {kind for kind, _ in origins_of(config)}
+    if (
+        not isinstance(pipeline, str | os.PathLike)
+        or "values" in kinds
+        or {"default", "file"} <= kinds
+    ):
+        return None
+    arguments = [os.fspath(pipeline)]
+    for kind, value in origins_of(config):
+        if kind == "file":
+            arguments += ["-c", value]
+        elif kind == "set":
+            arguments += [word for assignment in value for word in ("--set", assignment)]
+    for name, value in parameters.items():
+        if value is not None:
+            text = value if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)
+            arguments += ["--param", f"{name}={text}"]
+    return [*arguments, "--cache"] if cache else arguments
+
+
+def notes(target: str, config: Config, arguments: Sequence[str], catch_up: bool) -> Iterator[str]:
+    """What a run from cron will lack."""
+    if catch_up:
+        yield "Cron does not make up missed runs."
+    texts = [*arguments, *(file.read_text(errors="replace") for file in config_files(config))]
+    named = re.findall(r"(?<!\$)\$\{(?:oc\.env:\s*)?(\w+)", "\n".join(texts))
+    if names := sorted(set(named) & os.environ.keys() - {"HOME", "LOGNAME"}):
+        yield f"Cron lacks this shell's variables: set {listing(names)} above the line."
+    if target == "ssh":
+        yield "Cron has no ssh agent: the hosts need a key that works without one."
 
 
 def line(when: str, zone: str | None, arguments: Sequence[str], allow_overlap: bool) -> str:
@@ -46,7 +86,7 @@ def _trainpool() -> list[str]:
     script = Path(sys.executable).with_name("trainpool")
     if script.is_file():
         return [str(script)]
-    return [sys.executable, "-c", "from trainpool.cli import main; main()"]
+    return [sys.executable, "-m", "trainpool"]
 
 
 def _minutes_ahead(zone: tzinfo) -> set[int]:

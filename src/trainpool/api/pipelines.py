@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainpool.api import versions
-from trainpool.compiler import local_paths, registering, tracking_uri
+from trainpool.compiler import local_paths, registering, tracking_uri, uploads
 from trainpool.compiler.rewrite import Rewrite, add_parameters, rewrite
 from trainpool.compiler.routes import carry_instead
 from trainpool.config.interpolation import Unresolved
@@ -162,8 +162,6 @@ def prepared(
     check: Callable[[Client, Pipeline, dict[str, Any]], None] | None = None,
 ) -> tuple[Client, Pipeline, dict[str, Any]]:
     """Rewrite for the platform, and upload. `check` may refuse before anything is uploaded."""
-    from trainpool.compiler import uploads
-
     checked = checked_config(config)
     loaded = load(pipeline, checked)[0]
     arguments = check_parameters(loaded, _given(loaded, checked, parameters))
@@ -209,8 +207,6 @@ def publish(
     The config's parameters, and `parameters` above them, become its defaults. A version that
     exists is left as it is: with the same contents that is a success, and with others an error.
     """
-    from trainpool.compiler import uploads
-
     versions.check_version(version)
     checked = checked_config(config)
     loaded = load(pipeline, checked)[0]
@@ -256,8 +252,6 @@ def _client_for(done: Rewrite, arguments: dict[str, Any], starts: bool) -> Clien
 
 def upload(pipeline: Any, config: Source | None = None) -> UploadResult:
     """Send the stored archives of a compiled pipeline, where the store lacks them."""
-    from trainpool.compiler import uploads
-
     checked = checked_config(config)
     return uploads.upload_archives(rewrite(load(pipeline, checked)[0], checked))
 

@@ -1,17 +1,16 @@
 """Show rows as `finetune` will train on them, by running its own preparation."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import os
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
 from trainpool.errors import InputError
+from trainpool.results import Result
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Preview:
+class Preview(Result):
     rows: int
     training_rows: int
     held_out_rows: int
@@ -45,10 +44,6 @@ class Preview:
     max_length: int
     warnings: list[str]
     examples: list[Example]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What the command prints with `--json`."""
-        return asdict(self)
 
 
 def preview(

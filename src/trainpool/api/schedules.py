@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from typing import Any
 from trainpool.api import crontab, pipelines
 from trainpool.compiler.rewrite import configured_target
 from trainpool.config import cron as cron_lines
-from trainpool.config.layers import Config, Source, config_files
+from trainpool.config.layers import Config, Source
 from trainpool.errors import InputError, TrainpoolError, listing
 from trainpool.ir.pipeline import Pipeline
 from trainpool.results import Schedule, ScheduleList, timestamp
@@ -27,33 +26,6 @@ from trainpool.targets.scheduling import ScheduleRequest, Schedules
 from trainpool.targets.versions import address_of, record_commit
 
 _LOG = logging.getLogger("trainpool")
-
-
-class NoScheduler(InputError):
-    """The target runs from this machine, where the user's crontab does the job."""
-
-    def __init__(self, target: str, cron: str, timezone: str | None, config: Config) -> None:
-        super().__init__(
-            f"the target is {target}, which has no service to keep a schedule. Set `target` to "
-            "vertex or kubeflow, or use this machine's cron."
-        )
-        self._target, self._cron, self._timezone, self._config = target, cron, timezone, config
-
-    def with_line(
-        self, arguments: Sequence[str], allow_overlap: bool, catch_up: bool, cache: bool
-    ) -> InputError:
-        """The same refusal, with the crontab line that gives `trainpool run` these arguments."""
-        arguments = [*arguments, "--cache"] if cache else arguments
-        try:
-            line = crontab.line(self._cron, self._timezone, arguments, allow_overlap)
-        except InputError as error:
-            return InputError(f"{self} {error}")
-        notes = ["Cron does not make up missed runs."] if catch_up else []
-        if names := _variables(self._config, arguments):
-            notes.append(f"Cron lacks this shell's variables: set {listing(names)} above the line.")
-        if self._target == "ssh":
-            notes.append("Cron has no ssh agent: the hosts need a key that works without one.")
-        return InputError("\n".join([f"{self} Add this line with `crontab -e`:", line, *notes]))
 
 
 def create_schedule(
@@ -75,11 +47,21 @@ def create_schedule(
     zone = None if timezone is None else cron_lines.zone_name(timezone)
     checked = pipelines.checked_config(config)
     if target := _target_without_service(pipeline, checked, parameters):
-        refusal = NoScheduler(target, line, zone, checked)
-        arguments = _run_arguments(pipeline, config, parameters or {})
+        arguments = crontab.run_arguments(pipeline, checked, parameters or {}, cache)
+        refusal = (
+            f"the target is {target}, which has no service to keep a schedule. Set `target` to "
+            "vertex or kubeflow, or use this machine's cron."
+        )
         if arguments is None:
-            raise refusal
-        raise refusal.with_line(arguments, allow_overlap, catch_up, cache)
+            raise InputError(refusal)
+        try:
+            own_line = crontab.line(line, zone, arguments, allow_overlap)
+        except InputError as error:
+            raise InputError(f"{refusal} {error}") from None
+        notes = crontab.notes(target, checked, arguments, catch_up)
+        raise InputError(
+            "\n".join([f"{refusal} Add this line with `crontab -e`:", own_line, *notes])
+        )
 
     def request(ready: Pipeline, values: Mapping[str, Any]) -> ScheduleRequest:
         settings = (line, zone, allow_overlap, catch_up, cache)
@@ -141,30 +123,6 @@ def _target_without_service(
     # A compiled pipeline may know its target. This also keeps a broken one out of a crontab.
     name = pipelines.plan(pipeline, config, parameters).target
     return None if get_target(name, config).is_cloud else name
-
-
-def _run_arguments(
-    pipeline: Any, config: Source | None, parameters: Mapping[str, Any]
-) -> list[str] | None:
-    """For `trainpool run`, or None where the pipeline or the config is in no file."""
-    given = [] if config is None else config if isinstance(config, list | tuple) else [config]
-    paths = [os.fspath(each) for each in (pipeline, *given) if isinstance(each, str | os.PathLike)]
-    if len(paths) <= len(given):
-        return None
-    flags = [("-c", path) for path in paths[1:]]
-    for name, value in parameters.items():
-        if value is not None:
-            is_text = isinstance(value, str | os.PathLike)
-            text = value if is_text else json.dumps(value, default=str)
-            flags.append(("--param", f"{name}={text}"))
-    return [paths[0], *(word for flag in flags for word in flag)]
-
-
-def _variables(config: Config, arguments: Sequence[str]) -> list[str]:
-    """Those that the config takes from this shell."""
-    texts = [*arguments, *(file.read_text(errors="replace") for file in config_files(config))]
-    named = re.findall(r"(?<!\$)\$\{(?:oc\.env:\s*)?(\w+)", "\n".join(texts))
-    return sorted(set(named) & os.environ.keys() - {"HOME", "LOGNAME"})
 
 
 def _name(pipeline: Pipeline, parameters: Mapping[str, Any], settings: Sequence[Any]) -> str:

@@ -1,6 +1,7 @@
 """The `trainpool` command: arguments and display only.
 
-Each command imports what it needs when it runs, so that `--help` and `launch` start at once.
+A command calls its twin in `trainpool`, which is imported only then. So `--help` and `launch`
+start at once.
 """
 
 import errno
@@ -25,9 +26,9 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        from trainpool.cli import check, init, pipelines, preview, runs, schedule
+        from trainpool.cli import init, pipelines, preview, runs, schedule
 
-        single = init.init, check.check, schedule.schedule, preview.preview
+        single = init.init, schedule.schedule, preview.preview
         for command in (*single, *pipelines.COMMANDS, *runs.COMMANDS):
             self.add_command(command)
         return super().list_commands(ctx)

@@ -4,12 +4,11 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import click
 
-from trainpool.cli.display_time import cost_lines, time_lines
 from trainpool.cli.streams import plain
 from trainpool.errors import listing
 from trainpool.results import (
@@ -23,18 +22,21 @@ from trainpool.results import (
     RunList,
     RunResult,
     RunStatus,
+    RunSummary,
     Schedule,
     ScheduleList,
+    TaskExecution,
     TaskPlan,
     TaskResult,
     TaskStatus,
     UploadResult,
     hardware,
-    money_text,
     shape,
     size_text,
 )
-from trainpool.runs.progress import duration_text
+from trainpool.runs.in_words import cost_lines, time_lines
+from trainpool.runs.report.timeline import took_s
+from trainpool.runs.text import duration_text, money_text
 
 _COLOURS = {"succeeded": "green", "failed": "red", "cancelled": "yellow"}
 _MARKS = ("bold", "dim", "underline")
@@ -235,8 +237,7 @@ def _metric(key: str, value: Any) -> str:
 def _status(status: RunStatus) -> Iterator[Text]:
     yield Text(f"Run {status.id}: {status.state}", f"bold {_COLOURS.get(status.state, '')}".strip())
     facts = [status.pipeline, status.started and f"started {_moment(status.started)}"]
-    facts += [_took(status.started, status.finished, status.state)]
-    facts += [status.git.text if status.git else "", _pairs(status.parameters)]
+    facts += [_took(status), status.git.text if status.git else "", _pairs(status.parameters)]
     if any(facts):
         yield Text(", ".join(filter(None, facts)))
     latest = {each.label: each for each in status.executions}
@@ -248,7 +249,7 @@ def _status(status: RunStatus) -> Iterator[Text]:
         for label, state in states or [(name, task.state)]:
             own = latest.get(label)
             is_cached = own.cached if own else task.cached
-            took = _took(own.started, own.finished, state) if own and not is_cached else ""
+            took = _took(own) if own and not is_cached else ""
             remark = f" (attempt {attempts[label]})" if attempts[label] > 1 else ""
             rows.append((label, state + (" (cached)" if is_cached else remark), took))
     yield from _columns(rows, "  ")
@@ -264,7 +265,7 @@ def _runs(listed: RunList) -> Iterator[Text]:
         return
     rows = []
     for run in listed.runs:
-        times = _moment(run.started), _took(run.started, run.finished, run.state)
+        times = _moment(run.started), _took(run)
         main = list(run.results.items())[:_MOST_RESULTS]
         numbers = " ".join(f"{_value(name)}={_range(value)}" for name, value in main)
         # Among many parameters, those that tell the runs apart must not be cut off.
@@ -342,11 +343,9 @@ def _moment(time: str | None) -> str:
     return f"{datetime.fromisoformat(time).astimezone():%Y-%m-%d %H:%M}" if time else ""
 
 
-def _took(started: str | None, finished: str | None, state: str) -> str:
-    if not started or not (finished or state == "running"):
-        return ""
-    end = datetime.fromisoformat(finished) if finished else datetime.now(timezone.utc)
-    return duration_text(max(0.0, (end - datetime.fromisoformat(started)).total_seconds()))
+def _took(what: RunStatus | RunSummary | TaskExecution) -> str:
+    seconds = took_s(what)
+    return "" if seconds is None else duration_text(seconds)
 
 
 def _pairs(parameters: dict[str, Any], most: int = 400) -> str:

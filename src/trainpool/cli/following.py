@@ -9,8 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+import click
+
+from trainpool.cli.display import conclusions, results
 from trainpool.cli.options import Options
-from trainpool.cli.streams import has_reader
+from trainpool.cli.streams import has_reader, plain
 from trainpool.errors import RunFailed
 from trainpool.results import RunStatus, TaskExecution
 from trainpool.runs import progress
@@ -48,40 +51,66 @@ class _Bars:
             each.close()
 
 
-def wait_showing_progress(run: Run) -> RunStatus:
-    """The status, also that of a RunFailed, has the times and warnings that the logs gave."""
-    usage: dict[str, UsageLines] = defaultdict(UsageLines)
-    warnings: dict[str, dict[str, None]] = defaultdict(dict)
-    readers: dict[str, Reader] = defaultdict(Reader)
+class _Watch:
+    """Shows the progress and the warnings of a submitted run, and gathers its times."""
 
-    def take(status: RunStatus, lines: Iterator[tuple[TaskExecution, str]]) -> None:
-        for execution, line in lines:
-            match event := readers[execution.id].read(line):
-                case Event(kind="metrics"):
-                    bars.feed(execution, event)
-                case Event(kind="usage"):
-                    usage[execution.id].feed(event)
-                case Event(kind="warning") if event.text not in warnings[execution.task]:
-                    warnings[execution.task][event.text] = None
-                    _LOG.warning("%s: %s", execution.label, event.text)
-        bars.update(status)
+    def __init__(self) -> None:
+        self._bars = _Bars(progress.show, may_draw=True)
+        self._readers: dict[str, Reader] = defaultdict(Reader)
+        self._usage: dict[str, UsageLines] = defaultdict(UsageLines)
+        self._warnings: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def completed(status: RunStatus) -> RunStatus:
-        tasks = {
-            name: replace(task, warnings=[*task.warnings, *warnings[name]])
-            for name, task in status.tasks.items()
-        }
-        return with_usage(replace(status, tasks=tasks), usage, is_submitted=True)
-
-    with contextlib.closing(_Bars(progress.show, True)) as bars:
-        try:
-            return completed(
-                run._wait_reading(take, lambda: any(u.is_open for u in usage.values()))
+    def wait(self, run: Run) -> RunStatus:
+        with contextlib.closing(self._bars):
+            return run._wait_reading(
+                self._take, lambda: any(u.is_open for u in self._usage.values())
             )
-        except RunFailed as failure:
-            assert isinstance(failure.result, RunStatus)
-            failure.result = completed(failure.result)
-            raise
+
+    def _take(self, status: RunStatus, lines: Iterator[tuple[TaskExecution, str]]) -> None:
+        for execution, line in lines:
+            match event := self._readers[execution.id].read(line):
+                case Event(kind="metrics"):
+                    self._bars.feed(execution, event)
+                case Event(kind="usage"):
+                    self._usage[execution.id].feed(event)
+                case Event(kind="warning") if event.text not in self._warnings[execution.task]:
+                    self._warnings[execution.task][event.text] = None
+                    _LOG.warning("%s: %s", execution.label, event.text)
+        self._bars.update(status)
+
+    def completed(self, status: RunStatus) -> RunStatus:
+        for name, task in status.tasks.items():
+            task.warnings.extend(self._warnings[name])
+        return with_usage(status, self._usage, is_submitted=True)
+
+
+def show_submitted(options: Options, started: Run, wait: bool) -> None:
+    status, first_id = RunStatus(started.id, started.url, "pending", git=started._git), started.id
+    watch = _Watch()
+    try:
+        if not options.as_json:
+            click.echo(started.id)
+        click.echo(f"submitted {started.id}: {started.url}", err=True)
+        if wait:
+            status = watch.wait(started)
+            click.echo(f"run {started.id} succeeded", err=True)
+    except KeyboardInterrupt:
+        stop = options.command("cancel", started.id)
+        click.echo(f"\nDetached; the run goes on. To stop it: {stop}", err=True)
+        raise
+    except RunFailed as failure:
+        assert isinstance(failure.result, RunStatus)
+        status = failure.result
+        raise
+    finally:
+        status = watch.completed(status)
+        if options.as_json:
+            options.show(replace(status, id=started.id, url=started.url))
+        else:
+            if started.id != first_id:
+                click.echo(started.id)
+            for line in [*results(status), *conclusions(status.tasks)]:
+                click.echo(plain(line.words), err=True)
 
 
 def show_logs(

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import option
 
-from trainpool.cli.options import show_progress
+from trainpool.cli.streams import show_progress
 from trainpool.config import durations
 from trainpool.config.limits import MAX_PROCESSES, MAX_REPLICAS
 from trainpool.errors import InputError
@@ -31,7 +32,7 @@ class _Command(click.Command):
         except click.NoSuchOption as error:
             flag = error.option_name
             for pattern, remedy in _UNSUPPORTED.items():
-                if re.match(pattern, flag.lstrip("-").replace("_", "-")):
+                if re.match(pattern, flag.lstrip("-")):
                     raise InputError(
                         f"{flag}: this flag of torchrun is not supported. {remedy}"
                     ) from None
@@ -52,66 +53,56 @@ def _processes(text: str) -> int | str:
     return text if text in ("auto", "gpu", "cpu") else _count(text, MAX_PROCESSES)
 
 
-def _option(*names: str, **settings: Any) -> Callable[[Any], Any]:
-    """Each flag is also taken with underscores, which --help does not repeat."""
-    others = [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]
-    key = next(name for name in names if name.startswith("--"))[2:].replace("-", "_")
-
-    class Option(click.Option):
-        def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
-            shown, self.opts = self.opts, [*self.opts, *others]
-            super().add_to_parser(parser, ctx)
-            self.opts = shown
-
-    return click.option(*names, key, cls=Option, **settings)
-
-
 def _duration(
     name: str, text: str, parse: Any = durations.positive_seconds
 ) -> Callable[[Any], Any]:
-    return _option(name, type=parse, metavar="TIME", help=text)
+    return option(name, type=parse, metavar="TIME", help=text)
 
 
 @click.command(
     cls=_Command,
-    context_settings={"allow_interspersed_args": False},
+    context_settings={
+        "allow_interspersed_args": False,
+        # torchrun takes each flag with underscores too.
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
     epilog="\b\nExamples:\n  trainpool launch --nproc-per-node 2 train.py --epochs 5\n"
     "  trainpool launch --hostfile hosts.txt --sync-dir . train.py",
 )
-@_option("--replicas", "--nnodes", type=_count, metavar="N", help="Default: 1, or every host.")
-@_option(
+@option("--replicas", "--nnodes", type=_count, metavar="N", help="Default: 1, or every host.")
+@option(
     "--nproc-per-node",
     type=_processes,
     metavar="P",
     help="Or gpu, cpu, auto. Default: slots, or 1.",
 )
-@_option("--launcher", type=click.Choice(["torchrun", "direct"]), help="direct needs no torch.")
-@_option("--max-restarts", type=click.IntRange(0), metavar="N", help="Of the whole group.")
-@_option("--independent-ranks", is_flag=True, help="The ranks train separate models on purpose.")
+@option("--launcher", type=click.Choice(["torchrun", "direct"]), help="direct needs no torch.")
+@option("--max-restarts", type=click.IntRange(0), metavar="N", help="Of the whole group.")
+@option("--independent-ranks", is_flag=True, help="The ranks train separate models on purpose.")
 @_duration("--join-timeout", "How long to wait for all machines. Default: 45m.")
 @_duration("--hang-timeout", "End a group that shows no progress for this long.")
 @_duration("--timeout", "The limit for the whole launch.")
 @_duration("--grace-period", "Between SIGTERM and SIGKILL. Default: 30s.", durations.seconds)
-@_option("--checkpoint-dir", metavar="DIR", help="Shared by all machines. A rerun resumes from it.")
-@_option("--env", multiple=True, metavar="NAME[=VALUE]", help="Pass a variable to every rank.")
-@_option("--hostfile", type=click.Path(path_type=Path), help="Start one replica a host, over ssh.")
-@_option(
+@option("--checkpoint-dir", metavar="DIR", help="Shared by all machines. A rerun resumes from it.")
+@option("--env", multiple=True, metavar="NAME[=VALUE]", help="Pass a variable to every rank.")
+@option("--hostfile", type=click.Path(path_type=Path), help="Start one replica a host, over ssh.")
+@option(
     "--sync-dir", type=click.Path(path_type=Path), help="Copy this to the hosts, and run in it."
 )
-@_option("--exclude", multiple=True, metavar="PATTERN", help="Leave this of --sync-dir out.")
-@_option("--include", multiple=True, metavar="PATTERN", help="Copy this, though git ignores it.")
-@_option("--python", metavar="PATH", help="The interpreter on the hosts. Default: python3.")
-@_option("--ssh-config", type=click.Path(exists=True), help="In place of ~/.ssh/config.")
-@_option("--work-dir", metavar="DIR", help="Where copies go on the hosts. Default: /tmp.")
-@_option("--node-rank", type=click.IntRange(0), metavar="I", help="This machine's number, by hand.")
-@_option("--primary", metavar="HOST:PORT", help="Where the others find machine 0.")
-@_option("--job-id", "--rdzv-id", metavar="ID", help="The same on all machines, new for each job.")
-@_option("--master-addr", metavar="HOST", help="torchrun's name for the host of --primary.")
-@_option("--master-port", type=click.IntRange(1, 65535), metavar="PORT", help="And for its port.")
-@_option("--standalone", is_flag=True, help="On this machine only, which is the default.")
-@_option("--print-commands", is_flag=True, help="Print each machine's line, and start nothing.")
-@_option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
-@_option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
+@option("--exclude", multiple=True, metavar="PATTERN", help="Leave this of --sync-dir out.")
+@option("--include", multiple=True, metavar="PATTERN", help="Copy this, though git ignores it.")
+@option("--python", metavar="PATH", help="The interpreter on the hosts. Default: python3.")
+@option("--ssh-config", type=click.Path(exists=True), help="In place of ~/.ssh/config.")
+@option("--work-dir", metavar="DIR", help="Where copies go on the hosts. Default: /tmp.")
+@option("--node-rank", type=click.IntRange(0), metavar="I", help="This machine's number, by hand.")
+@option("--primary", metavar="HOST:PORT", help="Where the others find machine 0.")
+@option("--job-id", "--rdzv-id", metavar="ID", help="The same on all machines, new for each job.")
+@option("--master-addr", metavar="HOST", help="torchrun's name for the host of --primary.")
+@option("--master-port", type=click.IntRange(1, 65535), metavar="PORT", help="And for its port.")
+@option("--standalone", is_flag=True, help="On this machine only, which is the default.")
+@option("--print-commands", is_flag=True, help="Print each machine's line, and start nothing.")
+@option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def launch(**given: Any) -> None:
@@ -125,6 +116,7 @@ def launch(**given: Any) -> None:
 
     show_progress(False)
     flags = Flags(**given)
+    flags.check()
     if flags.print_commands:
         click.echo(flags.commands())
         return

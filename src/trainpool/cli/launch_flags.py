@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,11 +18,10 @@ from trainpool.runtime.specs.task import Policy
 from trainpool.runtime.specs.topology import Topology
 from trainpool.runtime.variables import set_for_each_rank
 from trainpool.ssh import hostfile
-from trainpool.ssh.hostfile import join_address, split_address
+from trainpool.ssh.hostfile import Host, join_address, split_address
 
 if TYPE_CHECKING:
     from trainpool.ssh.connection import Access
-    from trainpool.ssh.hostfile import Host
 
 _PORT = 29500
 _ACCESS = ("python", "ssh_config", "work_dir")
@@ -37,41 +35,10 @@ _APART = [
 ]
 
 
-@dataclass
-class Flags:
-    """One field a flag. None means that it was not given."""
+class Flags(SimpleNamespace):
+    """An attribute for each flag that `cli.launch` declares. None means that it was not given."""
 
-    script: str
-    args: tuple[str, ...]
-    module: bool
-    no_python: bool
-    replicas: int | None
-    nproc_per_node: int | str | None
-    launcher: str | None
-    max_restarts: int | None
-    independent_ranks: bool
-    join_timeout: float | None
-    hang_timeout: float | None
-    timeout: float | None
-    grace_period: float | None
-    checkpoint_dir: str | None
-    env: tuple[str, ...]
-    hostfile: Path | None
-    sync_dir: Path | None
-    exclude: tuple[str, ...]
-    include: tuple[str, ...]
-    python: str | None
-    ssh_config: str | None
-    work_dir: str | None
-    node_rank: int | None
-    primary: str | None
-    job_id: str | None
-    master_addr: str | None
-    master_port: int | None
-    standalone: bool
-    print_commands: bool
-
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         for one, other in _APART:
             if len(self._given(one, other)) == 2:
                 raise InputError(f"{_flag(one)} and {_flag(other)} exclude each other. Keep one.")

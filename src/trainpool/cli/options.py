@@ -1,10 +1,9 @@
-"""The options that the pipeline commands share."""
+"""The options that the commands for pipelines, runs and schedules share."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
+import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainpool.cli.streams import plain
+from trainpool.cli.streams import show_progress
 from trainpool.config.targets import TARGETS
 from trainpool.errors import InputError
 
 if TYPE_CHECKING:
     from trainpool.config.layers import Config
+    from trainpool.results import Result
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class Options:
         flags += [("--target", self.target)] if self.target else []
         return shlex.join(["trainpool", *words, *(part for flag in flags for part in flag)])
 
+    def show(self, result: Result) -> None:
+        if self.as_json:
+            click.echo(json.dumps(result.to_dict(), indent=2))
+        else:
+            from trainpool.cli import display
+
+            display.show(result, self.verbose)
+
 
 _DECLARED = [
     click.option(
@@ -69,55 +77,33 @@ _DECLARED = [
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option("-v", "--verbose", is_flag=True, help="Also show what is done, or each file."),
 ]
+_ARGUMENTS = {
+    "pipeline": "PIPELINE is file.py, file.py:function, package.module:function or compiled YAML.",
+    "run": "RUN is a run's id, or `last`.",
+}
+_UNUSED = "warning: --param applies to commands that plan or start runs, and is not used."
 
 
-def shared_options(function: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(function)
-    def call(**arguments: Any) -> None:
-        show_progress(arguments["verbose"])
-        shared = {name: arguments.pop(name) for name in Options.__dataclass_fields__}
-        function(Options(**shared), **arguments)
+def declare(
+    example: str, argument: str = "", takes_params: bool = False
+) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a command of a function, which is given the `Options` and then its own flags."""
 
-    for option in reversed(_DECLARED):
-        call = option(call)
-    return call
-
-
-def declare(name: str, argument: str, example: str) -> Callable[[Callable[..., None]], Any]:
     def decorate(function: Callable[..., None]) -> click.Command:
-        epilog = f"\b\nExample:\n  trainpool {name} {example}"
-        if argument == "pipeline":
-            forms = "file.py, file.py:function, package.module:function or compiled YAML"
-            epilog = f"PIPELINE is {forms}.\n\n{epilog}"
-        else:
-            epilog = f"RUN is a run's id, or `last`.\n\n{epilog}"
-        # As a path, so that the shell completes it.
-        kind = click.Path() if argument == "pipeline" else str
-        with_argument = click.argument(argument, type=kind)(shared_options(function))
-        return click.command(name, epilog=epilog)(with_argument)
+        @functools.wraps(function)
+        def call(**given: Any) -> None:
+            options = Options(**{name: given.pop(name) for name in Options.__dataclass_fields__})
+            show_progress(options.verbose)
+            if not takes_params and options.parameters():
+                click.echo(_UNUSED, err=True)
+            function(options, **given)
+
+        for option in reversed(_DECLARED):
+            option(call)
+        if argument:
+            # As a path, so that the shell completes it.
+            click.argument(argument, type=click.Path() if argument == "pipeline" else str)(call)
+        epilog = f"{_ARGUMENTS.get(argument, '')}\n\n\b\nExample:\n  trainpool {example}"
+        return click.command(function.__name__.rstrip("_"), epilog=epilog)(call)
 
     return decorate
-
-
-def note_unused_parameters(options: Options) -> None:
-    if options.parameters():
-        click.echo(
-            "warning: --param applies to commands that plan or start runs, and is not used.",
-            err=True,
-        )
-
-
-class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from trainpool.runs.progress import above_bars
-
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        # A closed terminal or pipe must not end the training.
-        with contextlib.suppress(OSError), above_bars():
-            click.echo(label + plain(record.getMessage()), err=True)
-
-
-def show_progress(verbose: bool) -> None:
-    log = logging.getLogger("trainpool")
-    log.handlers, log.propagate = [_Progress()], False
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)

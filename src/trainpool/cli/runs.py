@@ -1,63 +1,47 @@
 """The commands that act on runs."""
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING
 
 import click
 
-from trainpool.cli.options import Options, declare, note_unused_parameters, shared_options
-from trainpool.cli.pipelines import show, show_local_run, show_submitted
-
-if TYPE_CHECKING:
-    from trainpool.runs.handle import Run
+import trainpool
+from trainpool.cli.options import Options, declare
+from trainpool.cli.pipelines import show_local_run
 
 
-def _get(options: Options, run: str) -> Run:
-    from trainpool.api import runs as history
-
-    note_unused_parameters(options)
-    return history.get_run(run, options.config())
-
-
-@click.command(epilog="\b\nExample:\n  trainpool runs --state failed -c vertex.yaml")
+@declare("runs --state failed -c vertex.yaml")
 @click.option("--state", help="Only pending, running, succeeded, failed or cancelled runs.")
 @click.option("--limit", default=20, show_default=True, help="The most runs to list.")
-@shared_options
 def runs(options: Options, state: str | None, limit: int) -> None:
     """List the target's runs, newest first."""
-    from trainpool.api import runs as history
-
-    note_unused_parameters(options)
-    found = history.list_runs(options.config(), state, limit)
-    show(options, found)
+    found = trainpool.list_runs(options.config(), state, limit)
+    options.show(found)
     if len(found.runs) == limit and not options.as_json:
         click.echo("There may be older runs. --limit shows more.", err=True)
 
 
-@declare("status", "run", "last -c vertex.yaml")
+@declare("status last -c vertex.yaml", "run")
 def status(options: Options, run: str) -> None:
     """Show a run's state. Exits 1 if it failed or was cancelled."""
-    found = _get(options, run).status()
-    show(options, found)
+    found = trainpool.get_run(run, options.config()).status()
+    options.show(found)
     if found.state in ("failed", "cancelled"):
         raise click.exceptions.Exit(1)
 
 
-@declare("cancel", "run", "last -c vertex.yaml")
+@declare("cancel last -c vertex.yaml", "run")
 def cancel(options: Options, run: str) -> None:
     """Stop a run and its jobs."""
-    attached = _get(options, run)
+    attached = trainpool.get_run(run, options.config())
     attached.cancel()
     found = attached.status()
-    show(options, found)
+    options.show(found)
     if found.state in ("pending", "running"):
         check = options.command("status", attached.id)
         click.echo(f"The run is being stopped. To confirm: {check}", err=True)
 
 
-@declare("logs", "run", "last train --rank 0 -f")
+@declare("logs last train --rank 0 -f", "run")
 @click.argument("task", required=False)
 @click.option("--rank", type=int, help="Only the lines of this rank.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
@@ -65,7 +49,7 @@ def logs(options: Options, run: str, task: str | None, rank: int | None, follow:
     """Print the logs of a run, of a TASK, or of an iteration such as 'train[1]'."""
     from trainpool.cli.following import show_logs
 
-    found = show_logs(_get(options, run), task, rank, follow, options)
+    found = show_logs(trainpool.get_run(run, options.config()), task, rank, follow, options)
     for each in found.executions:
         if each.cached and task in (None, each.task):
             click.echo(f"{each.label}: its outputs and its log are an earlier run's", err=True)
@@ -75,41 +59,34 @@ def logs(options: Options, run: str, task: str | None, rank: int | None, follow:
         click.echo(f"run {found.id} {found.state}{cause}", err=True)
 
 
-@declare("retry", "run", "last --set distributed_training.replicas=2")
+@declare("retry last --set distributed_training.replicas=2", "run", takes_params=True)
 @click.option("--wait", is_flag=True, help="Follow a submitted run; exit 1 unless it succeeds.")
 @click.option("--pipeline", type=click.Path(), help="Its file, if the run does not say.")
 def retry(options: Options, run: str, wait: bool, pipeline: str | None) -> None:
     """Finish a failed run: reuse what succeeded, and resume the rest."""
-    from trainpool.api import runs as history
-    from trainpool.results import RunResult
+    from trainpool.cli.following import show_submitted
 
     with show_local_run(options):
-        result = history.retry(run, options.config(), options.parameters(), pipeline)
-    if isinstance(result, RunResult):
-        show(options, result)
+        result = trainpool.retry(run, options.config(), options.parameters(), pipeline)
+    if isinstance(result, trainpool.RunResult):
+        options.show(result)
     else:
         show_submitted(options, result, wait)
 
 
-@declare("compare", "run", "7 last")
+@declare("compare 7 last", "run")
 @click.argument("others", nargs=-1, metavar="RUN...")
 def compare(options: Options, run: str, others: tuple[str, ...]) -> None:
     """Show what differs between runs. -v also shows what is the same."""
-    from trainpool.api import runs as history
-
-    note_unused_parameters(options)
-    show(options, history.compare([run, *others], options.config()))
+    options.show(trainpool.compare([run, *others], options.config()))
 
 
-@declare("report", "run", "7 last -o report.html")
+@declare("report 7 last -o report.html", "run")
 @click.argument("others", nargs=-1, metavar="[RUN]...")
 @click.option("-o", "--output", type=click.Path(), help="Default: report-RUN.html.")
 def report(options: Options, run: str, others: tuple[str, ...], output: str | None) -> None:
     """Write one HTML file about a run, or about several side by side."""
-    from trainpool.api import runs as history
-
-    note_unused_parameters(options)
-    path = str(history.report([run, *others], output, options.config()))
+    path = str(trainpool.report([run, *others], output, options.config()))
     click.echo(json.dumps({"path": path}) if options.as_json else path)
 
 

@@ -1,12 +1,14 @@
 """Standard output and error whose reader may leave, as `head` does, with no effect on the run."""
 
-from __future__ import annotations
-
+import contextlib
 import errno
 import io
+import logging
 import re
 import sys
 from typing import Any
+
+import click
 
 from trainpool.errors import TrainpoolError
 
@@ -47,3 +49,19 @@ def outlive_readers() -> None:
             by_line = old.line_buffering or old.write_through
             new = io.TextIOWrapper(io.BufferedWriter(raw), old.encoding, old.errors, None, by_line)
             setattr(sys, name, new)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from trainpool.runs.progress import above_bars
+
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        # A closed terminal or pipe must not end the training.
+        with contextlib.suppress(OSError), above_bars():
+            click.echo(label + plain(record.getMessage()), err=True)
+
+
+def show_progress(verbose: bool) -> None:
+    log = logging.getLogger("trainpool")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainpool.results import Comparison, Fact, hours_text
+from trainpool.results import Comparison, Fact
 from trainpool.runs.facts import SECTIONS, facts_of, gap_in
-from trainpool.runs.report.chart import number
 from trainpool.runs.report.log import RunLog
-from trainpool.runs.report.timeline import duration
+from trainpool.runs.text import fine_duration_text, hours_text, number
 
 # No two runs take the same time. It is a difference only beyond both of these.
 _NOISE_SHARE = 0.1
@@ -131,7 +130,7 @@ def _text(fact: Fact, value: Any, digits: int) -> str:
     if fact.section == "time" and fact.name.endswith(tuple(_NOISE)):
         if fact.name.endswith("_share"):
             return f"{value:.0%}"
-        return duration(value) if fact.name.endswith("_s") else hours_text(value)
+        return fine_duration_text(value) if fact.name.endswith("_s") else hours_text(value)
     if fact.name == "code.commit":
         return str(value)[:_COMMIT_LENGTH]
     if isinstance(value, float):

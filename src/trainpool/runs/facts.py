@@ -10,7 +10,7 @@ from trainpool.packaging.credentials import without_credentials
 from trainpool.results import RunStatus, TaskExecution, TaskSetup, TaskStatus, size_of
 from trainpool.runs.in_words import shares_of
 from trainpool.runs.report.log import RunLog
-from trainpool.runs.report.timeline import moment
+from trainpool.runs.report.timeline import took_s
 from trainpool.runs.summaries import entries
 from trainpool.runtime.step.project import COMPONENT, MODULES, SCRIPT, SOURCE
 from trainpool.targets.client import latest_of
@@ -73,7 +73,8 @@ def facts_of(log: RunLog) -> Iterator[Group]:
             last = {key: curve.last.value for key, curve in found.curves.items()}
             yield Group("metrics", {name: {**last, "step": found.step}})
             yield Group("tasks", {f"{name}.restarts": found.restart_count or None})
-    yield Group("time", _total(run), is_whole=False)
+    if run.finished and run.started:
+        yield Group("time", {"total_s": took_s(run)}, is_whole=False)
     for name, task in run.tasks.items():
         yield Group(f"time.{name}", _time(task), is_whole=False)
 
@@ -154,11 +155,6 @@ def _time(task: TaskStatus) -> dict[str, float]:
         found["steps_a_second"] = 1 / step.seconds if step.seconds else None
         found |= {f"{part}_share": share for part, share in shares_of(step).items()}
     return {name: value for name, value in found.items() if value is not None}
-
-
-def _total(run: RunStatus) -> dict[str, float]:
-    started, finished = moment(run.started), moment(run.finished)
-    return {"total_s": (finished - started).total_seconds()} if started and finished else {}
 
 
 def _own_names(run: RunStatus) -> str:

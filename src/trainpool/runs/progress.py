@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainpool.runs.metrics import Metrics, Point
+from trainpool.runs.text import duration_text
 
 if TYPE_CHECKING:
     from trainpool.targets.events import Event
@@ -123,12 +124,6 @@ class Progress:
             if total and total > point.step:
                 parts.append(f"{duration_text((total - point.step) / rate)} left")
         return "  ".join(parts + values[1:])
-
-
-def duration_text(seconds: float) -> str:
-    minutes, rest = divmod(round(min(seconds, 1e12)), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
 def _short(value: float) -> str:

@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +86,13 @@ class RunFolder:
     def new_execution(self, task: str) -> Path:
         """`train`, then `train.2` for a retry or the next iteration of a loop."""
         name = task.replace("/", "-").lstrip(".")
-        later = (self.path / f"{name}.{number}" for number in itertools.count(2))
-        return _claim(itertools.chain([self.path / name], later))
+        path, count = self.path / name, 1
+        while True:
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                return path
+            count += 1
+            path = self.path / f"{name}.{count}"
 
     def save(self, fields: Mapping[str, Any]) -> None:
         with self.warning_once():
@@ -127,11 +132,3 @@ class RunFolder:
 def numbered(runs: Path) -> list[str]:
     """The names of the runs' folders, in no order."""
     return [name for name in os.listdir(runs) if name.isdecimal()] if runs.is_dir() else []
-
-
-def _claim(candidates: Iterable[Path]) -> Path:
-    for path in candidates:
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
-            return path
-    raise AssertionError

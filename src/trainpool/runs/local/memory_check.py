@@ -1,7 +1,5 @@
 """Refuse a group whose processes alone would not fit in this machine's memory."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainpool.runs.report.curves import Curve, Sample
+from trainpool.runs.text import number
 
 # The plot inside the template's viewBox.
 LEFT, RIGHT, TOP, BOTTOM = 64, 524, 22, 232
@@ -92,12 +93,6 @@ def _are_distinct(values: Sequence[float], digits: int) -> bool:
 def _round_gap(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
     return next((power * factor for factor in (1, 2, 5) if power * factor >= least), power * 10)
-
-
-def number(value: float, digits: int = 6) -> str:
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "∞" if value > 0 else "-∞"
-    return f"{int(value):,}" if value == int(value) and abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
 def chart(metric: str, curves: Sequence[tuple[Series, Curve]]) -> Chart:

@@ -4,22 +4,22 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
-from datetime import datetime, timezone
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from trainpool.ir import files
-from trainpool.results import Artifact, RunStatus, TaskExecution, TaskSetup, hours_text, size_text
-from trainpool.runs import in_words
+from trainpool.results import Artifact, RunStatus, TaskExecution, TaskSetup, size_text
+from trainpool.runs import in_words, json_files
 from trainpool.runs.facts import task_of
 from trainpool.runs.report import chart as report_chart
 from trainpool.runs.report import timeline
-from trainpool.runs.report.chart import Chart, Series, chart, number
+from trainpool.runs.report.chart import Chart, Series, chart
 from trainpool.runs.report.log import Findings, read_log
 from trainpool.runs.summaries import each_once, entries
+from trainpool.runs.text import fine_duration_text, hours_text, number
 from trainpool.targets.client import latest_of
 
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
@@ -29,28 +29,21 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _UNWRITABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     execution: TaskExecution
     series: Series
     found: Findings
 
 
-@dataclass(frozen=True)
-class _Sweep:
-    """The parameters that differ between the iterations, and their final values."""
-
-    parameters: list[str]
-    columns: list[str]
-    rows: list[tuple[_Row, dict[str, Any]]]
-
-
-@dataclass(frozen=True)
-class _Task:
+class _Task(NamedTuple):
     name: str
     rows: list[_Row]
     charts: list[Chart]
-    sweep: _Sweep | None
+    is_loop: bool
+    # The parameters that differ between its iterations, and for each row its final values.
+    varied: list[str]
+    columns: list[str]
+    finals: list[dict[str, Any]]
 
 
 def write_report(
@@ -74,23 +67,13 @@ def write_report(
         timed=[row for row in rows if _is_timed(row)],
         longest_s=max((sum(astuple(time)) for time in times), default=0),
         tasks=list(_tasks(rows)),
-        timeline=timeline.timeline(status, executions, datetime.now(timezone.utc)),
+        timeline=timeline.timeline(status, executions),
         inputs=list(_inputs(status, executions)),
     )
 
 
 def write_page(template: str, path: Path, **values: Any) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainpool.runs.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(number=number, text=_text, time=_time, entries=entries)
-    environment.filters.update(duration=timeline.duration, size=size_text, hours=hours_text)
-    environment.globals.update(plot=report_chart, now=datetime.now(timezone.utc).isoformat())
-    page = environment.get_template(template).render(**values)
+    page = _TEMPLATES.get_template(template).render(**values, now=json_files.now())
     page = _UNWRITABLE.sub(lambda odd: ascii(odd[0])[1:-1], _COLOUR_CODE.sub("", page))
     files.write(page, Path(path))
 
@@ -170,25 +153,20 @@ def _tasks(rows: Sequence[_Row]) -> Iterator[_Task]:
     names = Counter(own[0].execution.task for own in by_home.values())
     for home, own in by_home.items():
         own.sort(key=lambda row: row.execution.index)
+        task, is_loop = own[0].execution.task, any(row.execution.index for row in own)
         metrics = dict.fromkeys(name for row in own for name in row.found.curves)
         charts = [
             chart(name, [(r.series, r.found.curves[name]) for r in own if name in r.found.curves])
             for name in metrics
         ]
-        name, is_loop = own[0].execution.task, any(row.execution.index for row in own)
+        given = [row.execution.parameters for row in own if row.execution.parameters]
+        inputs = dict.fromkeys(name for parameters in given for name in parameters)
+        varied = [name for name in inputs if any(p.get(name) != given[0].get(name) for p in given)]
+        finals = [_final_values(row, varied, metrics) for row in own]
+        columns = list(dict.fromkeys(name for values in finals for name in values))
         yield _Task(
-            name if names[name] == 1 else home, own, charts, _sweep(own) if is_loop else None
+            task if names[task] == 1 else home, own, charts, is_loop, varied, columns, finals
         )
-
-
-def _sweep(rows: Sequence[_Row]) -> _Sweep:
-    given = [row.execution.parameters for row in rows if row.execution.parameters]
-    names = dict.fromkeys(name for parameters in given for name in parameters)
-    varied = [name for name in names if any(p.get(name) != given[0].get(name) for p in given)]
-    logged = {name for row in rows for name in row.found.curves}
-    finals = [(row, _final_values(row, varied, logged)) for row in rows]
-    columns = list(dict.fromkeys(name for _, values in finals for name in values))
-    return _Sweep(varied, columns, finals)
 
 
 def _final_values(row: _Row, taken: Collection[str], logged: Collection[str]) -> dict[str, Any]:
@@ -212,3 +190,20 @@ def _text(value: Any, digits: int = 12) -> str:
 def _time(text: str | None) -> str:
     found = timeline.moment(text)
     return f"{found:%Y-%m-%d %H:%M:%S} UTC" if found else ""
+
+
+def _took(what: RunStatus | TaskExecution) -> str:
+    seconds = timeline.took_s(what)
+    return "" if seconds is None else fine_duration_text(seconds)
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("trainpool.runs.report", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(number=number, text=_text, time=_time, took=_took, entries=entries)
+_TEMPLATES.filters.update(duration=fine_duration_text, size=size_text, hours=hours_text)
+_TEMPLATES.globals.update(plot=report_chart)

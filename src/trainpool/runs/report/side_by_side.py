@@ -48,14 +48,14 @@ def _charts(runs: Sequence[RunLog], keys: Sequence[Series]) -> dict[str, list[Ch
     ]
     tasks = [dict.fromkeys(task_of(row.execution) for row in own) for own in rows]
     # Where each run trains in one task, its curves belong together whatever that is called.
-    only = all(len(own) < 2 for own in tasks) and " and ".join({n: 0 for t in tasks for n in t})
+    names = dict.fromkeys(name for own in tasks for name in own)
+    shared = " and ".join(names) if all(len(own) < 2 for own in tasks) else ""
     curves: dict[str, dict[str, list[tuple[Series, Curve]]]] = defaultdict(dict)
     for key, own in zip(keys, rows, strict=True):
         for row in own:
             label = f"{key.label} {row.series.label}"
             series = Series(key.number, label, key.colour, row.series.replaced)
+            by_metric = curves[shared or task_of(row.execution)]
             for metric, curve in row.found.curves.items():
-                curves[only or task_of(row.execution)].setdefault(metric, []).append(
-                    (series, curve)
-                )
+                by_metric.setdefault(metric, []).append((series, curve))
     return {task: [chart(*each) for each in own.items()] for task, own in curves.items()}
