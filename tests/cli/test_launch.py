@@ -2,10 +2,12 @@ import json
 import shlex
 import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.rigs.git import commit
 from tests.rigs.processes import Started, survivors, trainpool
 
 SCRIPT = """\
@@ -45,7 +47,7 @@ def test_torchruns_spellings_and_the_scripts_own_flags(line, size):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--rdzv_backend c10d train.py", "--rdzv_backend: this flag of torchrun is not supported"),
+        ("--rdzv_backend c10d train.py", "--rdzv-backend: this flag of torchrun is not supported"),
         ("--tee 3 train.py", "--tee: this flag of torchrun"),
         ("--nnodes 1:4 train.py", "A group has a fixed size"),
         ("--replicas 0 train.py", "1 or more"),
@@ -110,6 +112,18 @@ def test_by_hand_the_primary_takes_only_replicas_of_its_own_job():
             said = Started(shlex.split(command), cwd=folder).ends_with(1).stderr
             assert "belongs to another job" in said and "--job-id" in said
         assert [Started(shlex.split(own[1])).wait(), primary.wait()] == [0, 0]
+
+
+def test_the_script_does_not_wait_for_git_and_the_run_has_its_commit():
+    head = commit(".")
+    # git asks this hook what has changed, and gets no answer until the script has started.
+    hook = Path(".git/slow").absolute()
+    hook.write_text("#!/bin/sh\nuntil [ -e .git/started ]; do sleep 0.02; done\nexit 1\n")
+    hook.chmod(0o755)
+    subprocess.run(["git", "config", "core.fsmonitor", hook], check=True)
+    launch("train.py", "open('.git/started', 'w')").ends_with(0, within_s=60)
+    record = json.loads(Path(".trainpool/runs/0001/run.json").read_text())
+    assert (record["state"], record["git"]) == ("succeeded", {"commit": head, "dirty": False})
 
 
 def test_it_imports_nothing_heavy():

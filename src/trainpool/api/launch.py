@@ -6,13 +6,12 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 import signal
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainpool.errors import InputError
 from trainpool.packaging.git_state import git_fields
@@ -32,23 +31,37 @@ if TYPE_CHECKING:
     from trainpool.ssh.hostfile import Host
 
 _LOG = logging.getLogger("trainpool")
+# In a large repository git takes seconds, and then goes on beside the script.
+_GIT_WAIT_S = 0.1
 
 
 class _Recorded:
     """So that `runs`, `status`, `logs` and `cancel` know a script as they know a pipeline."""
 
     def __init__(self, script: Script) -> None:
-        known = {"pipeline": script.name, "started": json_files.now(), "outputs": {}, "tasks": {}}
-        first = {**known, "git": git_fields(Path())}
-        self.folder = RunFolder({"state": "running", **first})
-        self._known = {**first, "id": self.folder.path.name, "run_dir": str(self.folder.path)}
+        started = {"state": "running", "pipeline": script.name, "started": json_files.now()}
+        self._fields: dict[str, Any] = {**started, "outputs": {}, "tasks": {}, "git": None}
+        self.folder = RunFolder(self._fields)
+        self._fields |= {"id": self.folder.path.name, "run_dir": str(self.folder.path)}
         self.folder.on_cancel(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        self._reading = processes.in_thread(self._note_commit)
+        self._reading.join(_GIT_WAIT_S)
+        self._is_git_slow = self._reading.is_alive()
+
+    def _note_commit(self) -> None:
+        if git := git_fields(Path()):
+            self._fields["git"] = git
+            self.folder.save(self._fields)
 
     def ended(self, verdict: Verdict) -> Verdict:
         unfinished = "cancelled" if verdict.code in processes.STOP_CODES else "failed"
         state = unfinished if verdict.code else "succeeded"
-        ending = {"finished": json_files.now(), "error": verdict.report or None}
-        self.folder.save({"state": state, **self._known, **ending})
+        ending = {"state": state, "finished": json_files.now(), "error": verdict.report or None}
+        self._reading.join()
+        # A replica ends all of its children, and git may still have been one.
+        if self._is_git_slow and not self._fields["git"]:
+            self._note_commit()
+        self.folder.save({**self._fields, **ending})
         return verdict
 
 
@@ -70,23 +83,15 @@ def on_this_machine(script: Script, env: Mapping[str, str], topology: Topology |
         os.environ[variables.RECORD_DIR] = str(record)
     if topology is None or topology.replicas == 1:
         script = replace(script, own_checkpoints=str(record / "checkpoints") if record else None)
-    verdict = _concluded(
-        script, lambda at: script.run_replica(topology, at) if topology else script.run_here(at)
-    )
+    with tempfile.TemporaryDirectory(prefix="trainpool-", ignore_cleanup_errors=True) as at:
+        try:
+            verdict = script.run_replica(topology, at) if topology else script.run_here(at)
+        except (Problem, OSError) as error:
+            verdict = Verdict(1, f"{script.name} failed: {error}")
     log = record and record / f"rank-{verdict.rank}.log"
     if log and log.exists():
         verdict = replace(verdict, report=f"{verdict.report}\nFull log: {os.path.relpath(log)}")
     return run.ended(verdict) if run else verdict
-
-
-def _concluded(script: Script, body: Callable[[str], Verdict]) -> Verdict:
-    scratch = tempfile.mkdtemp(prefix="trainpool-")
-    try:
-        return body(scratch)
-    except (Problem, OSError) as error:
-        return Verdict(1, f"{script.name} failed: {error}")
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def on_hosts(
@@ -95,8 +100,8 @@ def on_hosts(
     hosts: Sequence[Host],
     access: Access,
     sync_dir: Path | None,
-    exclude: Sequence[str] = (),
-    include: Sequence[str] = (),
+    exclude: Sequence[str],
+    include: Sequence[str],
 ) -> Verdict:
     from trainpool.packaging import absent, sources
     from trainpool.runtime.system.folders import Entry
