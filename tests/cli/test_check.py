@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import trainpool
-from tests.rigs.processes import BIN, Started
 from tests.rigs.ssh import Cluster
 
 pytestmark = pytest.mark.slow
@@ -20,15 +19,15 @@ def failures(found):
     return {each["name"]: each["detail"] for each in found["checks"] if not each["ok"]}
 
 
-def test_each_thing_has_its_line_and_a_missing_secret_hides_no_other(monkeypatch):
+def test_each_thing_has_its_line_and_a_missing_secret_hides_no_other(monkeypatch, command):
     monkeypatch.setenv("HAS", "s3cret-value")
     block = {"replicas": 2, "checkpoint_dir": "checkpoints", "launcher": "direct"}
     block["secret_env"] = {"HAS": "a/b", "LACKS": "a/c"}
     Path("trainpool.yaml").write_text(json.dumps({"distributed_training": block}))
-    done = Started([BIN / "trainpool", "check", "--json"]).ends_with(1)
+    done = command("check", "--json", code=1)
     names = ["code", "job", "ranks", "gpus", "secret HAS", "checkpoint_dir", "all_reduce", "output"]
     assert verdicts(done.json) == {**dict.fromkeys([*names, "logs"], True), "secret LACKS": False}
-    assert "export LACKS=" in done.stdout and "s3cret-value" not in done.output
+    assert "export LACKS=" in done.stdout and "s3cret-value" not in done.stdout + done.stderr
 
 
 @pytest.mark.repeat

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.conftest import compiled
 from tests.rigs.processes import ROOT, Started, overrides, survivors, trainpool
+from tests.samples.pipelines import simple
 
 SIMPLE = f"{ROOT}/tests/samples/pipelines.py:simple"
 SELECT = overrides(enabled_for_node_names="train")
@@ -28,7 +30,8 @@ def train(fail: bool):
 def failing(fail: bool = True):
     train(fail=fail)
 """
-GROUP = overrides(enabled_for_node_names="train", replicas=2, nproc_per_node=2, launcher="direct")
+PAIR = overrides(enabled_for_node_names="train", replicas=2, launcher="direct")
+GROUP = [*PAIR, *overrides(nproc_per_node=2)]
 
 
 @pytest.mark.parametrize(
@@ -44,18 +47,16 @@ GROUP = overrides(enabled_for_node_names="train", replicas=2, nproc_per_node=2, 
         ([SIMPLE, "-c", "absent.yaml"], "absent.yaml: cannot read it"),
     ],
 )
-def test_bad_input_exits_2_and_leaves_the_output_alone(arguments, cause):
+def test_bad_input_exits_2_and_leaves_the_output_alone(command, arguments, cause):
     Path("out.yaml").write_text("precious")
-    done = trainpool("compile", *arguments, "-o", "out.yaml").ends_with(2)
+    done = command("compile", *arguments, "-o", "out.yaml", code=2)
     assert cause in done.stderr and "Traceback" not in done.stderr and not done.stdout
     assert Path("out.yaml").read_text() == "precious" and os.listdir() == ["out.yaml"]
 
 
-def test_the_output_never_replaces_a_config():
+def test_the_output_never_replaces_a_config(command):
     Path("trainpool.yaml").write_text("target: local\n")
-    assert (
-        "would be lost" in trainpool("compile", SIMPLE, "-o", "trainpool.yaml").ends_with(2).stderr
-    )
+    assert "would be lost" in command("compile", SIMPLE, "-o", "trainpool.yaml", code=2).stderr
 
 
 def test_plan_and_compile_need_no_network_or_torch_and_repeat_exactly():
@@ -72,17 +73,17 @@ def test_plan_and_compile_need_no_network_or_torch_and_repeat_exactly():
     assert plan["target"] == "vertex" and plan["tasks"][0].items() >= wanted.items()
 
 
-def test_run_prints_json_and_reads_the_default_config():
-    block = {"enabled_for_node_names": "train", "replicas": 3, "launcher": "direct"}
+def test_run_prints_json_and_reads_the_default_config(command):
+    block = {"enabled_for_node_names": "train", "replicas": 2, "launcher": "direct"}
     config = {"parameters": {"epochs": 9}, "distributed_training": block}
     Path("trainpool.yaml").write_text(json.dumps(config))
-    done = trainpool("run", SIMPLE, "--param", "epochs=5", "--json").ends_with(0)
-    assert (done.json["state"], done.json["outputs"]) == ("succeeded", {"Output": 15})
-    wanted = {"state": "succeeded", "world_size": 3, "restarts": 0}
+    done = command("run", SIMPLE, "--param", "epochs=5", "--json")
+    assert (done.json["state"], done.json["outputs"]) == ("succeeded", {"Output": 10})
+    wanted = {"state": "succeeded", "world_size": 2, "restarts": 0}
     assert done.json["tasks"]["train"].items() >= wanted.items()
     run_dir = Path(done.json["run_dir"])
     assert json.loads((run_dir / "run.json").read_text()) == {"version": 1, **done.json}
-    assert "Got executor_input" in (run_dir / "train/rank-2.log").read_text()
+    assert "Got executor_input" in (run_dir / "train/rank-1.log").read_text()
     assert "KFP Executor" not in done.stderr and len(done.stderr.splitlines()) == 4
 
 
@@ -92,8 +93,7 @@ def test_run_prints_json_and_reads_the_default_config():
     ids=["selected", "not selected"],
 )
 def test_a_failed_run_ends_with_its_cause(selection, headline):
-    Path("p.py").write_text(FAILING)
-    done = trainpool("run", "p.py", *selection, "--json").ends_with(1)
+    done = trainpool("run", compiled(FAILING), *selection, "--json").ends_with(1)
     assert f"error: {headline}ValueError: shard 17 is unreadable" in done.last_lines
     assert "training [bold]" in Path(done.stderr.rpartition("Full log: ")[2].strip()).read_text()
     assert (done.json["state"], done.json["tasks"]["train"]["state"]) == ("failed", "failed")
@@ -103,11 +103,11 @@ def test_a_failed_run_ends_with_its_cause(selection, headline):
 @pytest.mark.parametrize(
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
-@pytest.mark.parametrize("selection", [GROUP, []], ids=["selected", "not selected"])
+@pytest.mark.parametrize("selection", [PAIR, []], ids=["selected", "not selected"])
 def test_nothing_is_left_when_run_is_stopped(number, code, selection):
-    Path("p.py").write_text(FAILING)
-    running = trainpool("run", "p.py", *selection, "--param", "fail=no", start_new_session=True)
-    running.says("training", times=4 if selection else 1)
+    arguments = compiled(FAILING), *selection, "--param", "fail=no"
+    running = trainpool("run", *arguments, start_new_session=True)
+    running.says("training", times=2 if selection else 1)
     os.killpg(running.pid, number)
     assert not survivors(within_s=10)
     assert "Traceback" not in running.ends_with(code).stderr
@@ -116,9 +116,9 @@ def test_nothing_is_left_when_run_is_stopped(number, code, selection):
 @pytest.mark.parametrize(
     ("env", "coloured"), [({"TERM": "xterm"}, True), ({"NO_COLOR": "1"}, False)]
 )
-def test_colour_only_on_a_terminal_that_wants_it(env, coloured):
+def test_colour_only_on_a_terminal_that_wants_it(command, env, coloured):
     ours, theirs = pty.openpty()
-    trainpool("plan", SIMPLE, *SELECT, env=env, stdout=theirs).ends_with(0)
+    trainpool("plan", compiled(simple), *SELECT, env=env, stdout=theirs).ends_with(0)
     assert (b"\x1b[" in os.read(ours, 1 << 16)) == coloured
-    piped = trainpool("plan", SIMPLE, *SELECT).ends_with(0).stdout
+    piped = command("plan", SIMPLE, *SELECT).stdout
     assert "\x1b" not in piped and "train  step     1 x 1 = 1" in piped

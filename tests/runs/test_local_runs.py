@@ -10,6 +10,7 @@ import pytest
 from kfp import dsl
 
 import trainpool
+from tests.cli.conftest import compiled
 from tests.rigs import processes
 from tests.rigs.processes import ROOT, overrides, survivors
 from tests.samples.pipelines import config, report, simple
@@ -37,16 +38,11 @@ def talking(lines: int = 3, hf_token: str = ""):
 """
 
 
-def command(*arguments, code=0):
-    return processes.trainpool(*arguments).ends_with(code)
-
-
 def talking(*options):
-    Path("p.py").write_text(TALKING)
-    return processes.trainpool("run", "p.py", *GROUP, *options).says("waiting", times=2)
+    return processes.trainpool("run", compiled(TALKING), *GROUP, *options).says("waiting", times=2)
 
 
-def test_a_run_is_recorded_from_its_start_and_followed_to_its_end():
+def test_a_run_is_recorded_from_its_start_and_followed_to_its_end(command):
     secrets = ["--param", f"hf_token={TOKEN}", *overrides(**{"env.API_KEY": TOKEN[::-1]})]
     running = talking("--param", "lines=20000", *secrets)
     record = json.loads(Path(".trainpool/runs/0001/run.json").read_text())
@@ -80,7 +76,7 @@ def test_a_run_is_recorded_from_its_start_and_followed_to_its_end():
     assert TOKEN.encode() not in kept and TOKEN[::-1].encode() not in kept
 
 
-def test_another_terminal_cancels_it():
+def test_another_terminal_cancels_it(command):
     running = talking()
     assert command("cancel", "last", "--json").json["state"] == "cancelled"
     assert "stopped by `trainpool cancel`" in running.ends_with(1).stderr
@@ -88,7 +84,7 @@ def test_another_terminal_cancels_it():
     trainpool.get_run("1").cancel()
 
 
-def test_a_run_whose_process_died_reads_as_failed():
+def test_a_run_whose_process_died_reads_as_failed(command):
     running = talking()
     following = processes.trainpool("logs", "last", "-f").says("waiting", times=2)
     running.signal(signal.SIGKILL)
@@ -126,7 +122,7 @@ def sweep():
         report()
 
 
-def test_each_iteration_has_its_own_lines_and_row(capsys):
+def test_each_iteration_has_its_own_lines_and_row(command, capsys):
     with pytest.raises(trainpool.RunFailed, match=r"iteration fit\[1\.[01]: depth=") as failure:
         trainpool.run(sweep, {})
     run = trainpool.get_run("last")
@@ -147,7 +143,7 @@ def test_each_iteration_has_its_own_lines_and_row(capsys):
     assert "name=&lt;0.1&gt;" in Path("report-0001.html").read_text()
 
 
-def test_what_is_unknown_or_damaged_is_named(caplog):
+def test_what_is_unknown_or_damaged_is_named(command):
     with pytest.raises(InputError, match="no run last in .*Go to the folder"):
         trainpool.get_run("last")
     result = trainpool.run(simple, config(replicas=2, launcher="direct"))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import trainpool
+from tests.cli.conftest import compiled
 from tests.rigs import processes
 from tests.rigs.processes import overrides, wait_for
 from trainpool.runs.metrics import Metrics
@@ -39,23 +40,22 @@ GROUP = overrides(enabled_for_node_names="train", replicas=2, launcher="direct")
 
 
 @pytest.mark.parametrize("selection", [GROUP, []], ids=["selected", "not selected"])
-def test_rank_0s_lines_reach_the_log_and_a_pipe_gets_few(selection):
+def test_rank_0s_lines_reach_the_log_and_a_pipe_gets_few(command, selection):
     Path("p.py").write_text(LOGGING)
     Path("go on").touch()
-    done = processes.trainpool("run", "p.py", *selection, "--json").ends_with(0)
+    done = command("run", "p.py", *selection, "--json")
     assert "train | step 2000/2000  loss 0.25" in done.stderr and done.stderr.count("/2000") < 9
     assert "\r" not in done.stderr and done.stderr.count("skipped a line") == 1
     assert "'loss: 3'" in done.json["tasks"]["train"]["warnings"][0]
     events = filter(None, (metrics_in(line.text) for line in trainpool.get_run("last").logs()))
     points = list(filter(None, map(Metrics(print).parse, events)))
     assert [p.values["loss"] for p in points] == [*(1 / step for step in range(1, 1001)), 0.25]
-    assert "step 2000/2000" in processes.trainpool("logs", "last").ends_with(0).stdout
+    assert "step 2000/2000" in command("logs", "last").stdout
 
 
 def test_a_terminal_gets_a_bar_while_it_trains():
-    Path("p.py").write_text(LOGGING)
     started = []
-    for arguments in (["run", "p.py", *GROUP], ["logs", "last", "-f"]):
+    for arguments in (["run", compiled(LOGGING), *GROUP], ["logs", "last", "-f"]):
         (ours, theirs), seen = pty.openpty(), bytearray()
         os.set_blocking(ours, False)
         started.append(processes.trainpool(*arguments, stdout=theirs, stderr=theirs))
