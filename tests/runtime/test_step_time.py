@@ -1,11 +1,15 @@
 """A step's shares: what a rank makes of its stack, and what the primary makes of all ranks."""
 
+import itertools
 import json
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.rigs.processes import overrides, trainpool
+from tests.rigs.vertex_user import give
+from trainpool.runtime.group.slow_rank import SlowRank
 from trainpool.runtime.group.step_time import StepTime
 
 PARTS = ("computing", "data", "communicating", "waiting")
@@ -57,6 +61,18 @@ def test_what_hides_behind_the_computing_is_computing():
     assert (step["computing"], step["overlapped"], step["communicating"]) == (0.8, 0.4, 0.2)
 
 
+def test_the_reports_of_many_ranks_take_no_look_at_all_the_others():
+    ranks, step_time, slow_rank = 8192, StepTime(8192), SlowRank()
+    slow_rank.on_start([8] * (ranks // 8))
+    began = time.process_time()
+    for second, rank in itertools.product((1, 2), range(ranks)):
+        totals, facts = [2 * second, second, second], {"count": 3, "span_s": 2}
+        step_time.on_samples({str(rank): [totals, 20 * second, "Cb" * 10 * second, facts]})
+        slow_rank.on_waits({str(rank): totals})
+    # A look at all ranks for each report takes over ten seconds.
+    assert time.process_time() - began < 3 and step_time.summary(2)["communicating"] == 0.5
+
+
 def test_too_few_ticks_give_no_shares_and_no_steps_give_nothing():
     assert summary("cb", "cb", steps=3).keys() == {"count", "seconds", "outside_s"}
     assert StepTime(2).summary(100) is None
@@ -67,6 +83,7 @@ from kfp import dsl
 
 @dsl.component(base_image="python:3.11")
 def train(source: str, optimized: bool = True):
+    import gc; gc.disable()
     import json, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     spent = {"data": 0, "computing": 0}
@@ -125,7 +142,7 @@ def train(source: str, optimized: bool = True):
         pytest.param("source=function optimized=false", marks=pytest.mark.repeat),
     ],
 )
-def test_unedited_code_from_its_run_to_a_forecast(given):
+def test_unedited_code_from_its_run_to_a_forecast(given, capsys):
     Path("p.py").write_text(TRAIN)
     group = overrides(enabled_for_node_names="train", replicas=2, launcher="direct")
     group += ["--set=prices.per_hour.default=36", *(f"--param={each}" for each in given.split())]
@@ -140,14 +157,14 @@ def test_unedited_code_from_its_run_to_a_forecast(given):
     assert step["waiting"] > step["communicating"]
     assert 0 < task["cost_of_waiting"] < task["cost"] <= 72 / 3600 * sum(task["time"].values())
 
-    said = trainpool("status", "last").ends_with(0).stdout
+    said = give(capsys, "status", "last").stdout
     assert "39.1 KiB exchanged; computing" in said and "Estimated cost: " in said
-    trainpool("report", "last", "-o", "r.html").ends_with(0)
+    give(capsys, "report", "last", "-o", "r.html")
     assert '<i class="waiting" style="width:' in Path("r.html").read_text()
     larger = [*group, *overrides(replicas=4), "--like=last"]
-    (planned,) = trainpool("plan", "p.py:train", *larger, "--json").ends_with(0).json["tasks"]
+    (planned,) = give(capsys, "plan", "p.py:train", *larger, "--json").json["tasks"]
     by_size = {each["replicas"]: each for each in planned["forecast"]}
     assert by_size.keys() >= {2, 4, 8} and by_size[4]["seconds"] < by_size[2]["seconds"]
-    time = task["time"]
-    assert by_size[2]["seconds"] == pytest.approx(time["setup_s"] + time["running_s"], abs=0.3)
-    assert "<- planned" in trainpool("plan", "p.py:train", *larger).ends_with(0).stdout
+    took_s = task["time"]["setup_s"] + task["time"]["running_s"]
+    assert by_size[2]["seconds"] == pytest.approx(took_s, abs=0.3)
+    assert "<- planned" in give(capsys, "plan", "p.py:train", *larger).stdout

@@ -24,18 +24,21 @@ class SlowRank:
 
     def on_start(self, nprocs: list[int]) -> None:
         self._replicas = [index for index, nproc in enumerate(nprocs) for _ in range(nproc)]
-        self._latest = [[0.0] * 3] * len(self._replicas)
-        self._opened = list(self._latest)
+        self._opened = [[0.0] * 3] * len(self._replicas)
+        # The latest totals of the ranks that have enough for the window to close.
+        self._latest: dict[int, list[float]] = {}
         self._windows: deque[list[float]] = deque(maxlen=_MOST_WINDOWS)
 
     def on_waits(self, waits: dict[str, list[float]]) -> None:
         """By rank: the seconds watched, the seconds in collectives, and how many have completed."""
-        for rank, totals in waits.items():
-            self._latest[int(rank)] = totals
-        pairs = list(zip(self._opened, self._latest))
-        # A window needs a finished collective, so that one long stall does not fill many.
-        if all(new[0] - old[0] > _WINDOW_S and new[2] != old[2] for old, new in pairs):
-            self._opened = list(self._latest)
+        for rank, new in waits.items():
+            old = self._opened[int(rank)]
+            # A window needs a finished collective, so that one long stall does not fill many.
+            if new[0] - old[0] > _WINDOW_S and new[2] != old[2]:
+                self._latest[int(rank)] = new
+        if len(self._latest) == len(self._opened):
+            pairs = [(old, self._latest.pop(rank)) for rank, old in enumerate(self._opened)]
+            self._opened = [new for _, new in pairs]
             self._windows.append([(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairs])
             if len(self._windows) >= _LEAST_WINDOWS:
                 self._judge()
@@ -50,10 +53,9 @@ class SlowRank:
         # For a rank in the lower half, this is the upper median of the others.
         usual = [sorted(shares)[(len(shares) + 1) // 2] for shares in self._windows]
         for rank, replica in enumerate(self._replicas):
+            gaps = sorted(others - shares[rank] for others, shares in zip(usual, self._windows))
             # Without the two largest, a checkpoint or an evaluation on one rank does not count.
-            gaps = sorted(others - shares[rank] for others, shares in zip(usual, self._windows))[
-                :-2
-            ]
+            del gaps[-2:]
             mean = sum(gaps) / len(gaps)
             variance = max(sum((gap - mean) ** 2 for gap in gaps) / len(gaps), _LEAST_VARIANCE)
             if mean >= max(_LEAST_GAP, _LEAST_Z * (variance / (len(gaps) - 1)) ** 0.5):

@@ -15,6 +15,8 @@ class StepTime:
     def __init__(self, world_size: int) -> None:
         self._latest = [(0, "")] * world_size
         self._tick = 0
+        # No further tick is whole until these report, so most reports need no look at all ranks.
+        self._behind = set(range(world_size))
         # Ranks leave a collective one by one. For so many ticks, each may still be in the last.
         self._tails = [0] * world_size
         self._facts: dict[str, Any] = {}
@@ -25,11 +27,16 @@ class StepTime:
     def on_samples(self, samples: dict[str, Any]) -> None:
         for rank, (_, tick, states, facts) in samples.items():
             self._latest[int(rank)] = tick, states
+            if tick > self._tick:
+                self._behind.discard(int(rank))
             if rank == "0":
                 self._facts = facts
+        if self._behind:
+            return
         first = max(self._tick, *(tick - len(states) for tick, states in self._latest))
         if (last := min(tick for tick, _ in self._latest)) > first:
             self._tick = last
+            self._behind = {rank for rank, (tick, _) in enumerate(self._latest) if tick == last}
             rows = (states[first - tick :][: last - first] for tick, states in self._latest)
             for tick, column in enumerate(zip(*rows), first + 1):
                 self._on_tick(tick, "".join(column))

@@ -98,17 +98,20 @@ def for_attempt(
             env["TORCH_NCCL_ENABLE_TIMING"] = "1"
     if start["checkpoints"]:
         env[variables.CHECKPOINT_DIR] = start["checkpoints"]["folder"]
-    first = sum(start["nprocs"][:index])
-    return [{**env, **_for_frameworks(start, first + n, inherited)} for n in range(spec.nproc)]
-
-
-def _for_frameworks(start: Message, rank: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    """TensorFlow's variable, and those that Kubeflow Trainer sets for JAX and XGBoost."""
     workers = [
         _address(host, port)
         for host, ports, nproc in zip(start["hosts"], start["ports"], start["nprocs"])
         for port in ports[:nproc]
     ]
+    first = sum(start["nprocs"][:index])
+    ranks = range(first, first + spec.nproc)
+    return [{**env, **_for_frameworks(start, workers, rank, inherited)} for rank in ranks]
+
+
+def _for_frameworks(
+    start: Message, workers: list[str], rank: int, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """TensorFlow's variable, and those that Kubeflow Trainer sets for JAX and XGBoost."""
     primary, (jax_port, tracker_port) = start["hosts"][0], start["ports"][0][-2:]
     defaults = {
         "JAX_COORDINATOR_ADDRESS": _address(primary, jax_port),
