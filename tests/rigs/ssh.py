@@ -6,7 +6,6 @@ other than that. No name resolves, and the hosts have Python and torch but no tr
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.rigs.network import Network
-from tests.rigs.processes import BIN, OWNER, Started, require, rig_env, wait_for
+from tests.rigs.processes import BIN, OWNER, Started, kill, require
 
 _OWN = Path(sys.prefix, "openssh", "bin", "sshd")
 SSHD = str(_OWN) if _OWN.exists() else "/usr/sbin/sshd"
@@ -65,10 +64,14 @@ class Cluster(contextlib.ExitStack):
             "Port": port,
             "SetEnv": f"PATH={python}/bin:/usr/bin:/bin {OWNER}={os.environ[OWNER]}",
         }
+        if _OWN.exists():
+            # It looks for these where it was installed, and the environment may be a copy.
+            options["SshdSessionPath"] = _OWN.parents[1] / "libexec/sshd-session"
+            options["SshdAuthPath"] = _OWN.parents[1] / "libexec/sshd-auth"
         command = [SSHD, "-D", "-e", "-f", "/dev/null", *(f"-o{k}={v}" for k, v in options.items())]
-        server = subprocess.Popen(host.wrap(command), stderr=subprocess.DEVNULL, env=rig_env())
+        server = Started(host.wrap(command), {OWNER: "the ssh rig"})
         self.callback(_end, server)
-        wait_for(lambda: f":{port:04X} " in Path(f"/proc/{host.pid}/net/tcp").read_text())
+        server.says("Server listening")
         name = host.address if port == 22 else f"[{host.address}]:{port}"
         with (self._folder / "known_hosts").open("a") as file:
             file.write(f"{name} {keys['host.pub']}" * known)
@@ -93,7 +96,7 @@ class Cluster(contextlib.ExitStack):
 
 def _end(server):
     """Its sessions too: one whose link was cut does not notice."""
-    for process in [*psutil.Process(server.pid).children(), psutil.Process(server.pid)]:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(signal.SIGKILL)
-    server.wait()
+    if server.process.poll() is None:
+        for process in [*psutil.Process(server.pid).children(), psutil.Process(server.pid)]:
+            kill(process)
+    server.process.wait()
