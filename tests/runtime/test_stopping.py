@@ -73,7 +73,7 @@ def interrupt_another_thread(running):
 
 @pytest.mark.parametrize("name", ["launch replicas", *repeats("run")])
 def test_while_a_replica_imports(name):
-    interrupt_as_it_starts(trainpool(*COMMANDS[name], env=slow_start("group.run")))
+    interrupt_as_it_starts(trainpool(*COMMANDS[name], env=slow_start("group.replica")))
 
 
 @pytest.mark.parametrize("module", ["launch_flags", *repeats("ssh.hostfile")])

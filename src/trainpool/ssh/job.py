@@ -55,12 +55,11 @@ class SshGroup:
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts, self._connections = hosts, hosts.connections
-        self._address = ""
         self._signal = 0
 
     def run(self, needs: Needs, job: SshJob) -> Verdict:
         try:
-            self._address = check(self._hosts, needs)
+            address = check(self._hosts, needs)
             files = transfer.Transfer(job.files)
             for connection in self._connections:
                 connection.send(
@@ -69,12 +68,13 @@ class SshGroup:
             _, problems = self._hosts.collect(self._connections, None)
             if problems:
                 return Verdict(1, f"{job.task} failed to start:{self._hosts.listed(problems)}")
+            self._start(job, address)
             return self._train(job)
         except Stopped as ended:
             return Verdict(128 + ended.by, f"{job.task} was stopped by {ended.by.name}.")
 
-    def _start(self, job: SshJob) -> None:
-        places = assignments(len(self._connections), self._address)
+    def _start(self, job: SshJob, address: str) -> None:
+        places = assignments(len(self._connections), address)
         for connection, place in zip(self._connections, places, strict=True):
             env = {**job.env, **place}
             env.setdefault(variables.PEER_TIMEOUT, str(peer_timeout_s()))
@@ -90,7 +90,6 @@ class SshGroup:
             )
 
     def _train(self, job: SshJob) -> Verdict:
-        self._start(job)
         verdicts: dict[Connection, Verdict] = {}
         lost: dict[Connection, str] = {}
         holding, countdown = set(self._connections), Countdown()

@@ -1,1 +1,1 @@
-"""The programs of the runtime. Each module has a `main`."""
+"""The programs of the runtime, each with a `main`, and the ending that they share."""

@@ -5,9 +5,7 @@ It imports nothing of a group's, because an exit task has all of this in its com
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -19,9 +17,10 @@ from ..ranks.failures import diagnose
 from ..specs.task import TaskSpec
 from ..specs.verdict import STOPPED, Verdict
 from ..step.workload import Step, parse_executor_input
-from ..system import events, processes, site_hook
+from ..system import processes, site_hook
 from ..system.logs import Lines, write
-from ..system.secrets import Hider, hidden_text
+from ..system.secrets import Hider
+from .ending import run_task
 
 _TAIL = 1 << 15
 
@@ -31,8 +30,9 @@ class _Stopped(BaseException):
 
 
 class _Run:
-    def __init__(self, task: str, step: Step, scratch: str) -> None:
-        self._task, self._step, self._scratch = task, step, scratch
+    def __init__(self, spec: TaskSpec, scratch: str) -> None:
+        self._task, self._scratch = spec.task, scratch
+        self._step = Step(spec, parse_executor_input(sys.argv[-1], spec), scratch)
         self._guard: subprocess.Popen[bytes] | None = None
         self._signals: list[int] = []
 
@@ -56,8 +56,6 @@ class _Run:
         except _Stopped:
             name = signal.Signals(self._signals[0])
             return Verdict(128 + name, f"{task} was stopped by {name.name}.", cause=STOPPED)
-        except (Problem, OSError) as error:
-            return Verdict(1, hidden_text(f"{task} failed: {error}"))
         finally:
             processes.hold_stop_signals()
             step.clean_up()
@@ -102,18 +100,4 @@ def _copy(pipe: IO[bytes], stream: int, tail: bytearray) -> None:
 
 
 def main(unpacked_in: str) -> None:
-    try:
-        spec = TaskSpec.decode(sys.argv[-2])
-        step = Step(spec, parse_executor_input(sys.argv[-1], spec), unpacked_in)
-        verdict = _Run(spec.task, step, unpacked_in).verdict()
-    except Problem as problem:
-        verdict = Verdict(1, f"[trainpool] {problem}")
-    finally:
-        shutil.rmtree(unpacked_in, ignore_errors=True)
-    # Where a record is kept, its reader shows the report.
-    if record_dir := os.environ.get(variables.RECORD_DIR):
-        with contextlib.suppress(OSError):
-            verdict.save(record_dir)
-    elif report := verdict.report:
-        write(2, events.with_words(report, "verdict", text=report, cause=verdict.cause))
-    os._exit(verdict.code)
+    run_task(lambda spec, scratch: _Run(spec, scratch).verdict(), unpacked_in)

@@ -10,14 +10,14 @@ import sys
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from .. import variables
 from ..group.local import run_replicas
-from ..group.run import run_and_exit, run_replica
+from ..group.replica import Replica
 from ..specs.task import Policy, pack, unpack
 from ..specs.topology import Topology, assigned_topology
 from ..specs.verdict import Verdict
-from ..specs.workload import Checkpoints, Environment
+from ..specs.workload import Checkpoints, Environment, ReplicaSpec
 from ..system import events, processes
+from .ending import run_and_exit
 
 if TYPE_CHECKING:
     from ..step.checkpoint_dir import Training
@@ -73,18 +73,16 @@ class Script:
     def run_replica(self, topology: Topology, scratch: str) -> Verdict:
         if topology.replicas > 1:
             topology = replace(topology, job=f"{topology.job} {self._contents()}")
-        nproc, workload = self.nprocs[topology.index], _Workload(self, scratch)
-        return run_replica(
-            self.name, self.key, topology, nproc, self.policy, workload, scratch, logs_usage=False
-        )
+        events.mute()
+        job = self.name, self.key, topology, self.nprocs[topology.index], self.policy
+        return Replica(ReplicaSpec(*job, _Workload(self, scratch), scratch, logs_usage=False)).run()
 
     def run_here(self, scratch: str) -> Verdict:
         if len(self.nprocs) == 1:
             return self.run_replica(Topology(), scratch)
         events.mute()
         again = [*processes.module_command("entrypoints.script"), self.encode()]
-        record_dir = os.environ.get(variables.RECORD_DIR, scratch)
-        return run_replicas(self.name, again, self.nprocs, self.policy, record_dir)
+        return run_replicas(self.name, again, self.nprocs, self.policy, scratch)
 
 
 class _Workload:

@@ -16,15 +16,16 @@ from typing import Any
 
 from .. import variables
 from ..errors import Problem
-from ..group.run import run_and_exit, run_replica
+from ..group.replica import Replica
 from ..kubernetes import trainer_status
 from ..ranks import metrics_log
 from ..specs.task import TaskSpec
 from ..specs.topology import find_topology
 from ..specs.verdict import Verdict
-from ..specs.workload import Environment
+from ..specs.workload import Environment, ReplicaSpec
 from ..step import artifacts
 from ..system import processes, transfer
+from .ending import run_and_exit
 
 _BROKEN = (OSError, http.client.HTTPException)
 
@@ -64,7 +65,7 @@ class _PodStep(artifacts.TransferredStep):
             with trainer_status.reporting(
                 lambda: {} if topology.index else metrics_log.latest(scratch)
             ):
-                verdict = run_replica(*job, self, scratch, self._follow)
+                verdict = Replica(ReplicaSpec(*job, self, scratch)).run(self._follow)
             verdict = self.explained(verdict)
             _exit_on_stop_signal()
             self._abandon = lambda: os._exit(1)
@@ -148,11 +149,10 @@ def main(unpacked_in: str | None = None) -> None:
     if hashlib.sha256(work).hexdigest() != os.environ[variables.DIGEST]:
         sys.exit(f"[trainpool] {os.environ[variables.RELAY]} is not its launcher step")
     request = json.loads(work)
-    spec = TaskSpec.decode(request["spec"])
     number, ran_s, spent = json.loads(admission)
-    spec = replace(spec, policy=replace(spec.policy, spent=spent))
+    spec = TaskSpec.decode(request["spec"]).with_policy(spent=spent)
     if ran_s and (limit_s := spec.policy.timeout_s):
-        spec = replace(spec, policy=replace(spec.policy, timeout_s=max(limit_s - ran_s, 1)))
+        spec = spec.with_policy(timeout_s=max(limit_s - ran_s, 1))
     unpacked_in = unpacked_in or tempfile.mkdtemp(prefix="trainpool-")
     for name, text in request["certificates"].items():
         os.environ[name] = os.path.join(unpacked_in, f"{name}.pem")

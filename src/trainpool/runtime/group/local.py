@@ -18,9 +18,10 @@ from .supervisor import Command, Supervisor
 
 
 def run_replicas(
-    task: str, arguments: Sequence[str], nprocs: Sequence[int], policy: Policy, record_dir: str
+    task: str, arguments: Sequence[str], nprocs: Sequence[int], policy: Policy, scratch: str
 ) -> Verdict:
     """Start `arguments` once for each replica, each told its place."""
+    record_dir = os.environ.get(variables.RECORD_DIR, scratch)
     with network.reserve(loopback=True) as holder:
         address = f"{network.LOOPBACK}:{holder.getsockname()[1]}"
         commands = [

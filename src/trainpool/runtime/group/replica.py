@@ -55,7 +55,10 @@ class Replica:
         self._ended = threading.Event()
         self._deadline = time.monotonic() + (spec.policy.timeout_s or float("inf"))
 
-    def run(self, watch_parent: Callable[[Callable[[], None]], None]) -> Verdict:
+    def run(
+        self, watch_parent: Callable[[Callable[[], None]], None] = processes.on_parent_death
+    ) -> Verdict:
+        """`watch_parent` arranges a call for when whatever started this replica is gone."""
         spec = self._spec
         processes.adopt_orphans()
         processes.on_stop_signal(lambda number: self._post("signal", number=number))

@@ -106,10 +106,8 @@ class TrainingJob:
         say(f"created {chosen['title']} {self.name} in {self._api.namespace}")
         for warning in chosen.get("warnings", []):
             warn(warning)
-        if self._request["queue"] and not is_suspended(made):
-            say(
-                f"warning: no Kueue took the job, so it bypasses the queue {self._request['queue']}"
-            )
+        if (queue := self._request["queue"]) and not is_suspended(made):
+            warn(f"no Kueue took the job, so it bypasses the queue {queue}")
 
     def delete(self) -> None:
         """The job first, and nothing is printed before: a terminated step has a second to live."""
@@ -215,10 +213,9 @@ class TrainingJob:
 
     def _hide(self, token: str, values: Mapping[str, Any]) -> Any:
         metadata = {"name": self.name, "ownerReferences": [values["owner"]]}
+        secret = {"metadata": metadata, "stringData": {"t": token}}
         try:
-            self._post(
-                self._api.path("secrets"), {"metadata": metadata, "stringData": {"t": token}}
-            )
+            self._post(self._api.path("secrets"), secret)
         except ApiError as error:
             if error.status != 403:
                 raise
@@ -227,9 +224,8 @@ class TrainingJob:
 
     def _clear_earlier_attempts(self, jobs: str) -> None:
         """Other iterations of a loop have the same label, and a launcher step that still runs."""
-        for job in self._api.call("GET", f"{jobs}?labelSelector={TASK_LABEL}%3D{self._task}")[
-            "items"
-        ]:
+        labelled = self._api.call("GET", f"{jobs}?labelSelector={TASK_LABEL}%3D{self._task}")
+        for job in labelled["items"]:
             name, owners = job["metadata"]["name"], job["metadata"].get("ownerReferences", [])
             if any(map(self._is_running, owners)):
                 continue

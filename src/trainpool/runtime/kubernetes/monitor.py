@@ -33,7 +33,7 @@ class Monitor:
     ) -> None:
         """With a fallback, it waits in a queue for no longer than join_timeout."""
         self._api, self._job, self._relay, self._spec = api, job, relay, spec
-        self._has_fallback, self._was_queued = has_fallback, False
+        self.has_fallback, self._was_queued = has_fallback, False
         # Set where the job has failed for want of room, and for nothing else.
         self.shortage = ""
         # Set where it has failed of something that the next kind of job lacks.
@@ -212,7 +212,7 @@ class Monitor:
         now, limit_s = time.monotonic(), self._spec.policy.join_timeout_s
         queued = is_suspended(self._described) or any(p.gated for p in self._pods if not p.gone)
         # New pods may not be made before the preempted ones have ended.
-        waits_freely = self._is_clearing() or (queued and not self._has_fallback)
+        waits_freely = self._is_clearing() or (queued and not self.has_fallback)
         # The pods of a job that was admitted late get all of join_timeout too.
         if waits_freely or (self._was_queued and not queued) or not self._absent():
             self._steady_at = now

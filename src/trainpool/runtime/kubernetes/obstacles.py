@@ -104,16 +104,12 @@ def _of_workload(waits: str, workload: Any) -> Obstacle:
         said = [f"{each['name']}: {each.get('message') or each['state']}" for each in checks]
         return Obstacle(": ".join([waits, *said]), nature="shortage")
     text = told(reserved)
+    never = f"the job can never be admitted: {text}."
     if "doesn't exist" in text:
         remedy = "Check kubeflow.queue against: kubectl get localqueues"
-        return Obstacle(
-            f"the job can never be admitted: {text}. {remedy}", NEVER_PASSES_S, "mistake"
-        )
+        return Obstacle(f"{never} {remedy}", NEVER_PASSES_S, "mistake")
     if _TOO_LARGE.search(text) and not _ROOM_LATER.search(text):
-        remedy = "Ask for less, or use another queue."
-        return Obstacle(
-            f"the job can never be admitted: {text}. {remedy}", NEVER_PASSES_S, "shortage"
-        )
+        return Obstacle(f"{never} Ask for less, or use another queue.", NEVER_PASSES_S, "shortage")
     # A queue that is inactive may be on hold, or broken.
     is_unsure = reserved.get("reason") in ("Inadmissible", "Misconfigured", "Suspended")
     return Obstacle(f"{waits}: {text}", UNKNOWN_S if is_unsure else math.inf, "shortage")

@@ -67,9 +67,8 @@ class Pod:
         if "terminated" in state:
             self.ends[self._restarts] = _describe(state["terminated"])
         elif status.get("phase") == "Failed":
-            self.ends[self._restarts] = (
-                f"failed: {self.obstacle.text}" if self.obstacle else "failed"
-            )
+            why = f": {self.obstacle.text}" if self.obstacle else ""
+            self.ends[self._restarts] = f"failed{why}"
         if self.running or before or "terminated" in state:
             finished = self._follower and self.drained
             if not self._follower or (finished and not self.ended):
@@ -91,11 +90,10 @@ class Pod:
             return Obstacle(text, nature="shortage")
         inits = {each["name"]: each for each in described["spec"].get("initContainers", [])}
         for found in described.get("status", {}).get("initContainerStatuses", []):
-            # A sidecar is an init container that goes on running.
             is_done = found.get("state", {}).get("terminated", {}).get("exitCode") == 0
-            if not is_done and not (
-                inits[found["name"]].get("restartPolicy") and found.get("started")
-            ):
+            # A sidecar is an init container that goes on running.
+            is_sidecar = inits[found["name"]].get("restartPolicy") and found.get("started")
+            if not (is_done or is_sidecar):
                 return self._in_init(found, inits[found["name"]]["image"])
         if "terminated" in own.get("state", {}) or described["status"].get("phase") == "Failed":
             return None
@@ -120,9 +118,8 @@ class Pod:
             query = f"container={container}&tailLines=3&previous={str(is_previous).lower()}"
             path = self._api.path(f"pods/{self.name}/log?{query}")
             with contextlib.suppress(ApiError, *BROKEN), self._api.open("GET", path) as reply:
-                self._init_logs[container] = " ".join(
-                    reply.read(600).decode(errors="replace").split()
-                )
+                words = reply.read(600).decode(errors="replace").split()
+                self._init_logs[container] = " ".join(words)
         return f" after: {said}" if (said := self._init_logs.get(container)) else ""
 
     def _follow(self) -> None:

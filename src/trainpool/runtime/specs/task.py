@@ -99,6 +99,9 @@ class TaskSpec:
     def with_replicas(self, count: int) -> TaskSpec:
         return replace(self, nprocs=(self.nprocs + self.nprocs[-1:] * count)[:count], workers=None)
 
+    def with_policy(self, **changes: Any) -> TaskSpec:
+        return replace(self, policy=replace(self.policy, **changes))
+
     def encode(self) -> str:
         fields = {key: value for key, value in vars(self).items() if value not in ([], {}, None)}
         # The runtime of an older compiled file knows no later field.
@@ -114,6 +117,10 @@ class TaskSpec:
             raise Problem(f"this step has format {found}, not {FORMAT}. Upgrade trainpool.")
         if found == 1:
             fields["target"] = fields.pop("placement")
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> TaskSpec:
         return cls(**{**fields, "policy": Policy(**fields["policy"])})
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from .. import variables
 from .task import Policy
 from .topology import Topology
 
@@ -61,8 +63,8 @@ class ReplicaSpec:
     workload: Workload
     # A folder of this process's own, removed when it ends.
     scratch: str
-    record_dir: str | None
-    silence_s: float
+    record_dir: str | None = field(default_factory=lambda: os.environ.get(variables.RECORD_DIR))
+    silence_s: float = field(default_factory=variables.peer_timeout_s)
     # Whether the log gets usage lines, which only a pipeline's client knows to hide.
     logs_usage: bool = True
     # Where the primary notes what the task has spent.

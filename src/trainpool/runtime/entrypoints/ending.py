@@ -1,52 +1,32 @@
-"""What every way into the runtime shares: a scratch folder, and an orderly exit."""
+"""What the programs share: a scratch folder, and an orderly exit."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import NoReturn
 
 from .. import variables
 from ..errors import Problem
-from ..specs.task import Policy, TaskSpec
-from ..specs.topology import Topology
+from ..specs.task import TaskSpec
 from ..specs.verdict import Verdict
-from ..specs.workload import ReplicaSpec, Workload
-from ..system import events, processes
+from ..system import events
 from ..system.logs import write
-from .replica import Replica
+from ..system.secrets import hidden_text
 
 
-def run_replica(
-    task: str,
-    job_id: str,
-    topology: Topology,
-    nproc: int,
-    policy: Policy,
-    workload: Workload,
-    scratch: str,
-    watch_parent: Callable[[Callable[[], None]], None] = processes.on_parent_death,
-    logs_usage: bool = True,
-    ledger: str | None = None,
-) -> Verdict:
-    """`watch_parent` arranges a call for when whatever started this replica is gone."""
-    if not logs_usage:
-        events.mute()
-    record_dir, silence_s = os.environ.get(variables.RECORD_DIR), variables.peer_timeout_s()
-    job = task, job_id, topology, nproc, policy, workload
-    spec = ReplicaSpec(*job, scratch, record_dir, silence_s, logs_usage, ledger)
-    return Replica(spec).run(watch_parent)
-
-
-def decode_or_exit(encoded: str, scratch: str | None) -> TaskSpec:
+def run_task(body: Callable[[TaskSpec, str], Verdict], scratch: str | None) -> NoReturn:
+    """For a program whose last arguments are the encoded spec and the executor input."""
     try:
-        return TaskSpec.decode(encoded)
+        spec = TaskSpec.decode(sys.argv[-2])
     except Problem as problem:
         verdict = Verdict(1, f"[trainpool] {problem}")
-    run_and_exit("", lambda _: verdict, scratch)
+        run_and_exit("", lambda _: verdict, scratch)
+    run_and_exit(spec.task, lambda folder: body(spec, folder), scratch)
 
 
 def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None = None) -> NoReturn:
@@ -56,7 +36,7 @@ def run_and_exit(task: str, body: Callable[[str], Verdict], scratch: str | None 
         scratch = scratch or tempfile.mkdtemp(prefix="trainpool-")
         verdict = body(scratch)
     except (Problem, OSError) as error:
-        verdict = Verdict(1, f"{task} failed: {error}")
+        verdict = Verdict(1, hidden_text(f"{task} failed: {error}"))
     finally:
         shutil.rmtree(scratch or "", ignore_errors=True)
     if report := verdict.report:
