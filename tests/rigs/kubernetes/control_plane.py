@@ -39,6 +39,9 @@ class ControlPlane(contextlib.ExitStack):
         )
         self._folder, self._token, self.trainer = folder, secrets.token_hex(), None
         self.key, self.certificate = str(folder / "key"), str(folder / "certificate")
+        # One for all calls: the nodes poll, and a handshake costs more than the call itself.
+        self._session = self.enter_context(requests.Session())
+        self._session.trust_env = False
 
     def start(self):
         names = f"subjectAltName=IP:127.0.0.1,IP:{GATEWAY}"
@@ -55,6 +58,7 @@ class ControlPlane(contextlib.ExitStack):
             listen_peer_urls=peer,
             initial_advertise_peer_urls=peer,
             initial_cluster=f"default={peer}",
+            unsafe_no_fsync="true",
         )
         self._start_api_server(client)
         wait_for(self._is_ready, lambda: (self._folder / "kube-apiserver.log").read_text()[-3000:])
@@ -129,11 +133,9 @@ class ControlPlane(contextlib.ExitStack):
     def call(self, method, path, body=None, check=True, token=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {token or self._token}", "Content-Type": kind}
-        with requests.Session() as session:
-            session.trust_env = False
-            reply = session.request(
-                method, self.url + path, json=body, headers=headers, verify=self.certificate
-            )
+        reply = self._session.request(
+            method, self.url + path, json=body, headers=headers, verify=self.certificate
+        )
         assert reply.ok or not check, reply.text
         return reply
 
