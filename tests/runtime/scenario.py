@@ -1,8 +1,8 @@
 """A rank that misbehaves as told. Usage: scenario.py RESULT_FILE ORDERS
 
 ORDERS is JSON. "torch" makes the ranks join a group: of NCCL under `make test-gpu`, and otherwise of
-gloo. Other keys are "RANK" or "*", with "@ROUND" to hold for one round only; the value is the name
-of a function below.
+gloo. They first take "silent_steps" together. Other keys are "RANK" or "*", with "@ROUND" to hold
+for one round only; the value is the name of a function below.
 """
 
 import contextlib
@@ -152,15 +152,9 @@ def freeze():
 
 
 def chatter():
-    for _ in range(40):
+    for _ in range(25):
         print("still here")
         time.sleep(0.2)
-
-
-def busy_for_a_while():
-    for _ in range(160):
-        collective()
-        time.sleep(0.05)
 
 
 def save_on_sigterm():
@@ -221,7 +215,10 @@ def print_a_lot():
 if __name__ == "__main__":
     if ORDERS.get("torch"):
         import datetime
+        import gc
 
+        # Collections are a good part of the time that torch takes to import.
+        gc.disable()
         import torch
         import torch.distributed as dist
 
@@ -240,6 +237,11 @@ if __name__ == "__main__":
     for rank in range(int(os.environ["WORLD_SIZE"])):
         until(f"up-{ROUND}-{rank}")
     Path(sys.argv[1]).write_text(f"rank {RANK} round {ROUND}")
+    if steps := ORDERS.get("silent_steps"):
+        for _ in range(steps):
+            collective()
+            time.sleep(0.05)
+        print("its silent steps are over")
     keys = [f"{RANK}@{ROUND}", str(RANK), f"*@{ROUND}", "*"]
     try:
         globals()[next((ORDERS[key] for key in keys if key in ORDERS), "succeed")]()

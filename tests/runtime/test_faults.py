@@ -15,8 +15,12 @@ from tests.rigs.marks import repeats
 from tests.rigs.processes import Started, owned, survivors, wait_for
 
 ON_RANK_3 = "train failed on rank 3 (replica 1): "
-RAISED = [ON_RANK_3 + "ValueError: shard 17 is unreadable", "in raise_error"]
-QUICK_TO_GIVE_UP = {"TRAINPOOL_PEER_TIMEOUT": "6"}
+UNREADABLE = "ValueError: shard 17 is unreadable"
+RAISED = [ON_RANK_3 + UNREADABLE, "in raise_error"]
+# Each rank that imports torch takes seconds, so those cases have no more than they need.
+TWO_RANKS, THREE_RANKS = {"nproc_per_node": 1}, {"primary_pool": {"nproc_per_node": 1}}
+ON_RANK_1, ON_RANK_2 = (f"train failed on rank {rank} (replica 1): " for rank in (1, 2))
+QUICK_TO_GIVE_UP = {"TRAINPOOL_PEER_TIMEOUT": "4"}
 AGAIN_WITH_TORCHRUN = pytest.mark.parametrize("launcher", ["direct", *repeats("torchrun")])
 
 
@@ -31,6 +35,8 @@ class Case:
     # Done to the two machines once every rank has said `after`.
     act: object = None
     after: str = "round 0"
+    # Anywhere in the primary's output.
+    earlier: list = field(default_factory=list)
 
 
 def send(number, *machines):
@@ -53,30 +59,40 @@ def stopped(name, replica):
 CASES = {
     "raises": Case(torch({"3": "raise_error", "*": "train"}), RAISED),
     "raises after its echoes": Case(
-        torch({"3": "raise_after_echoes", "*": "train"}), [*RAISED, "As a consequence, rank"]
+        torch({"2": "raise_after_echoes", "*": "train"}),
+        [ON_RANK_2 + UNREADABLE, "in raise_error", "As a consequence, rank"],
+        settings=THREE_RANKS,
     ),
     "raises and cannot exit": Case({"3": "raise_and_linger", "*": "train"}, RAISED),
     "raises after rank 0 has returned": Case({"3": "raise_late"}, RAISED),
     "raises among stubborn peers": Case(
-        {"3": "raise_late", "0": "succeed", "*": "stubborn"}, RAISED
+        {"3": "raise_late", "0": "succeed", "*": "stubborn"},
+        RAISED,
+        act=lambda group: group[1].says("ValueError"),
     ),
-    "is killed": Case(torch({"3": "get_killed", "*": "train"}), [ON_RANK_3 + "killed by SIGKILL"]),
+    "is killed": Case(
+        torch({"1": "get_killed", "*": "train"}),
+        [ON_RANK_1 + "killed by SIGKILL"],
+        settings=TWO_RANKS,
+    ),
     "segfaults": Case(
         {"3": "segfault", "*": "train"}, [ON_RANK_3 + "killed by SIGSEGV", "in segfault"], 139
     ),
     "aborts": Case({"3": "abort", "*": "train"}, [ON_RANK_3 + "killed by SIGABRT"], 134),
     "exits 6": Case({"3": "exit_6", "*": "train"}, [ON_RANK_3 + "exited with code 6"], 6),
     "exits 3": Case({"3": "exit_3"}, [ON_RANK_3 + "exited with code 3", "--frobnicate"]),
-    "returns early": Case(torch({"3": "succeed", "*": "train"}), [ON_RANK_3 + "it returned early"]),
-    "a helper's exception is no fault": Case(
-        {"3": "handle_a_helpers_exception"}, code=0, result="rank 0 round 0"
+    "returns early": Case(
+        torch({"2": "succeed", "*": "train"}),
+        [ON_RANK_2 + "it returned early"],
+        settings=THREE_RANKS,
     ),
     "leaves children behind": Case({"*": "have_children"}, code=0, result="rank 0 round 0"),
     "fails once": Case(
-        torch({"3@0": "raise_error", "*@0": "train"}),
+        torch({"1@0": "raise_error", "*@0": "train"}),
         code=0,
-        settings={"max_restarts": 2},
+        settings={**TWO_RANKS, "max_restarts": 2},
         result="rank 0 round 1",
+        earlier=[ON_RANK_1 + UNREADABLE, "in raise_error"],
     ),
     "fails twice": Case(
         {"3@0": "segfault", "0@1": "get_killed"},
@@ -85,16 +101,17 @@ CASES = {
         result="rank 0 round 2",
     ),
     "fails every time": Case({"3": "raise_error"}, RAISED, settings={"max_restarts": 1}),
-    "hangs": Case(
-        torch({"0": "wait_as_under_nccl", "3": "hang", "*": "train"}),
+    "collectives are progress, and then it hangs": Case(
+        torch({"silent_steps": 130, "0": "wait_as_under_nccl", "1": "train", "2": "hang"}),
         [
-            "failed on rank 3: the group hung",
+            "failed on rank 2: the group hung",
             "in hang: time.sleep(3600)",
             "rank 0:",
-            "ranks 1-2:",
+            "rank 1:",
             "in all_reduce",
         ],
-        settings={"hang_timeout": 8},
+        settings={**THREE_RANKS, "hang_timeout": 5},
+        earlier=["its silent steps are over"],
     ),
     "is frozen": Case(
         {"3": "freeze", "*": "hang"},
@@ -108,16 +125,14 @@ CASES = {
         result="rank 0 round 1",
     ),
     "hangs past the group's own timeout": Case(
-        torch({"3": "hang", "*": "train", "group_timeout_s": 4}),
-        [ON_RANK_3 + "it stopped answering"],
+        torch({"1": "hang", "*": "train", "group_timeout_s": 3}),
+        [ON_RANK_1 + "it stopped answering"],
+        settings=TWO_RANKS,
     ),
-    "output is progress": Case(
-        {"3": "chatter"}, code=0, settings={"hang_timeout": 4}, result="rank 0 round 0"
-    ),
-    "collectives are progress": Case(
-        torch({"*": "busy_for_a_while"}),
+    "output is progress, and a helper's exception is no fault": Case(
+        {"2": "handle_a_helpers_exception", "3": "chatter"},
         code=0,
-        settings={"hang_timeout": 7},
+        settings={"hang_timeout": 3},
         result="rank 0 round 0",
     ),
     "runs out of time": Case(
@@ -165,17 +180,20 @@ PASS_THROUGH_THE_AGENT = (
 ALSO_WITH_NCCL = ("raises", "is killed", "fails once")
 
 
-def all_say(group, text):
+def all_say(group, text, nproc=2):
     for machine in group:
-        machine.says(text, times=2)
+        machine.says(text, times=nproc)
 
 
 def with_each_launcher():
     for launcher, (name, case) in itertools.product(("direct", "torchrun"), CASES.items()):
         joins = "torch" in case.orders
-        if launcher == "direct":
-            # The launchers differ in who holds the store, which these two cases exercise.
-            slow, repeat = joins, joins and name not in ("raises", "fails once")
+        if name == "raises":
+            # "fails once" has the same fault and the same report, with fewer ranks.
+            slow = repeat = True
+        elif launcher == "direct":
+            # The launchers differ in who holds the store, which that case exercises too.
+            slow, repeat = joins, joins and name != "fails once"
         else:
             slow, repeat = True, not joins and name not in PASS_THROUGH_THE_AGENT
         marks = [pytest.mark.slow] * slow + [pytest.mark.repeat] * repeat
@@ -196,13 +214,16 @@ def test_one_verdict(case, scenario):
         for text in case.report:
             assert text in tail
             tail = tail[tail.index(text) :]
+    for text in case.earlier:
+        assert text in group[0].output
     assert job.result == case.result
     if case.result:
         rounds = [
             sorted(line.split()[3] for line in m.stdout.splitlines() if "] round " in line)
             for m in group
         ]
-        assert rounds == [sorted(map(str, 2 * [*range(int(case.result[-1]) + 1)]))] * 2
+        nproc = case.settings.get("nproc_per_node", 2)
+        assert rounds == [sorted(map(str, nproc * [*range(int(case.result[-1]) + 1)]))] * 2
 
 
 @pytest.mark.gpu
@@ -222,13 +243,6 @@ def test_a_fault_on_a_gpu_is_blamed_on_its_rank(scenario, on_gpu, fault, cause):
     for machine in job.start_all():
         assert machine.wait()
         assert cause in machine.stderr.partition("train failed on rank 3")[2]
-
-
-@AGAIN_WITH_TORCHRUN
-def test_a_failure_stops_the_group_within_seconds(scenario):
-    group = scenario({"3": "raise_error", "*": "stubborn"}).start_all()
-    group[1].says("ValueError")
-    assert not survivors(within_s=10)
 
 
 @AGAIN_WITH_TORCHRUN
@@ -273,7 +287,15 @@ def test_the_primary_outlives_the_last_write(scenario):
     assert sorted(os.listdir(job.folder)) == ["result", "trainpool-checkpoints"]
 
 
-@pytest.mark.parametrize("machines", [(1,), (0, 1)], ids=["one machine", "all machines"])
+@pytest.mark.parametrize(
+    ("launcher", "machines"),
+    [
+        ("direct", [1]),
+        pytest.param("torchrun", [0, 1], marks=pytest.mark.slow),
+        *repeats(("direct", [0, 1]), ("torchrun", [1])),
+    ],
+    ids=str,
+)
 def test_sigterm_reaches_every_rank_once_and_is_no_success(scenario, machines):
     job = scenario({"*": "save_on_sigterm"})
     group = job.start_all()
@@ -316,14 +338,15 @@ def test_a_killed_runtime_leaves_nothing_and_spares_others(scenario, victim):
 def test_a_restarted_machine_rejoins_at_the_cost_of_one_restart(
     scenario, victim, number, with_torch
 ):
-    job = scenario({"torch": with_torch, "*@0": "train"}, max_restarts=1)
+    nproc = 1 if with_torch else 2
+    job = scenario({"torch": with_torch, "*@0": "train"}, max_restarts=1, nproc_per_node=nproc)
     group = job.start_all()
-    all_say(group, "round 0")
+    all_say(group, "round 0", nproc)
     group[victim].signal(number)
     assert group[victim].wait() in (-signal.SIGKILL, 143)
     group[victim] = job.start(victim)
     for machine in group:
-        assert machine.ends_with(0).stdout.count("round 1") == 2
+        assert machine.ends_with(0).stdout.count("round 1") == nproc
     assert job.result == "rank 0 round 1"
     lines = "".join(machine.stdout for machine in group).splitlines()
     folders = {line.split("checkpoints ")[1] for line in lines}

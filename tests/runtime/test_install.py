@@ -63,7 +63,10 @@ def managed():
     home, real = Path("image").absolute(), Path(sysconfig.get_path("stdlib"))
     stdlib = home / real.relative_to(sys.base_prefix)
     (stdlib / "site-packages").mkdir(parents=True)
-    (stdlib / "site-packages/kfp.pth").write_text(sysconfig.get_path("purelib"))
+    # No other package: pip checks each that it finds, and KFP's previews import torch and xgboost.
+    for name in ("kfp*", "pip", "typing_extensions.py"):
+        for path in Path(sysconfig.get_path("purelib")).glob(name):
+            (stdlib / "site-packages" / path.name).symlink_to(path)
     (stdlib / "EXTERNALLY-MANAGED").write_text("[externally-managed]")
     for entry in real.iterdir():
         if not (stdlib / entry.name).exists():

@@ -18,7 +18,7 @@ def direct(orders=None, **settings):
 @pytest.mark.parametrize("launcher", ["torchrun", *repeats("direct")])
 def test_a_late_primary_with_a_late_name_and_names_that_peers_cannot_resolve(scenario, network):
     first, second = network.add_host(), network.add_host()
-    job = scenario({"torch": True}, host="the-primary")
+    job = scenario({"torch": True}, host="the-primary", nproc_per_node=1)
     worker = job.start(1, on=second).says("at the-primary:").says("does not resolve yet")
     primary = job.start(0, on=first)
     second.hosts_file.write_text(f"127.0.0.1 localhost\n{first.address} the-primary\n")
@@ -81,7 +81,11 @@ def test_strangers_and_other_jobs_do_not_disturb_a_group():
 def test_mismatched_torch_versions():
     # A second torch cannot be installed beside the first, so this one misreports itself.
     os.mkdir("other")
-    Path("other/sitecustomize.py").write_text("import torch\ntorch.__version__ = '2.4.1+cu121'\n")
+    Path("other/sitecustomize.py").write_text(
+        "if 'ranks.agent' in open('/proc/self/cmdline').read():\n"
+        "    import torch\n"
+        "    torch.__version__ = '2.4.1+cu121'\n"
+    )
     job = Scenario({})
     for machine in (job.start(0), job.start(1, {"PYTHONPATH": "other"})):
         report = machine.ends_with(1).last_lines
