@@ -23,16 +23,26 @@ _FOLDERS = ["training", "training/trackers", "llm", "llm/data", "llm/model"]
 _NOT_NEEDED = ["training/user_model", "training/samples", "training/streams"]
 _FOR_CLASSIFIERS = ["classifier", "labelled", "data/labels"]
 _FOR_CAUSAL = ["causal", "model/sft", "model/head", "model/last_block", "model/attention"]
+_SHARED_ARGS = """\
+        dataset: A file of rows, or a folder of them. Give this or `data`; an empty file is none.
+        eval_dataset: The held-out rows. Default: a folder's own, or `eval_fraction` of the rows.
+        base_model: A name on the Hub, a folder, `s3://` or `gs://`.
+        revision: A branch, tag or commit on the Hub.
+        data: A file, a folder, `s3://`, `gs://`, or a Hub dataset as `NAME` or `NAME:CONFIG`.
+        split: The split of a folder or a Hub dataset to train on.
+        eval_fraction: The share of the rows that is held out.
+        lora_rank: The rank of the adapters.
+        lora_alpha: Their scale is this over the rank.
+        lora_dropout: On the adapters' input.
+        export_uri: An empty folder, `s3://` or `gs://` that also gets the model.
+        gradient_checkpointing: Always use less memory and more time. Default: only if needed.
+        eval_every_steps: Above 0, also measure the held-out loss this often.
+        compile: `on`, `off`, or `auto` to use `torch.compile` for a long run on GPUs.
+"""
+_RECIPE = {"global_batch_size": 16, "schedule": "linear", "max_grad_norm": 1.0, "precision": "auto"}
 
 
-@with_recipe(
-    "loader_workers",
-    global_batch_size=16,
-    learning_rate=0.0002,
-    schedule="linear",
-    max_grad_norm=1.0,
-    precision="auto",
-)
+@with_recipe("loader_workers", args=_SHARED_ARGS, **_RECIPE, learning_rate=0.0002)
 def finetune_causal(
     model: Output[Model],
     metrics: Output[Metrics],
@@ -65,30 +75,16 @@ def finetune_causal(
     """Fine-tune a causal language model.
 
     Args:
-        dataset: A file of rows, or a folder of them. Give this or `data`; an empty file is none.
-        eval_dataset: The held-out rows. Default: a folder's own, or `eval_fraction` of the rows.
-        base_model: A name on the Hub, a folder, `s3://` or `gs://`.
-        revision: A branch, tag or commit on the Hub.
-        data: A file, a folder, `s3://`, `gs://`, or a Hub dataset as `NAME` or `NAME:CONFIG`.
-        split: The split of a folder or a Hub dataset to train on.
         text_column: Plain text, all of which is learned. Default: `text`.
         prompt_column: Text that the completion follows directly. Default: `prompt`.
         completion_column: The answer to the prompt. Default: `completion`.
         messages_column: A chat, whose assistant turns are learned. Default: `messages`.
-        eval_fraction: The share of the rows that is held out.
         max_length: Above 0, longer rows are cut to this many tokens. With 0, each must fit whole.
-        lora_rank: The rank of the adapters.
-        lora_alpha: Their scale is this over the rank.
-        lora_dropout: On the adapters' input.
         target_modules: The layers to adapt. Default: every linear one but the output.
         merge: Give whole weights in place of an adapter.
-        export_uri: An empty folder, `s3://` or `gs://` that also gets the model.
         samples: Held-out rows to generate from for the report.
-        gradient_checkpointing: Always use less memory and more time. Default: only if needed.
         prompt_template: Makes the prompt from columns, such as `{title}: {body}`.
         method: `lora`, `qlora` for adapters on a 4-bit model, or `full` to train every weight.
-        eval_every_steps: Above 0, also measure the held-out loss this often.
-        compile: `on`, `off`, or `auto` to use `torch.compile` for a long run on GPUs.
         model: A PEFT adapter or whole weights, with the tokenizer.
         metrics: The two losses, steps, rows, `tokens_per_second` and `peak_memory_gib`.
         report: The loss curves, and samples before and after.
@@ -98,21 +94,16 @@ def finetune_causal(
         loss_after: The same for `model`, as it is loaded from its files.
     """
     inputs = dict(locals())
-    from trainpool.components.llm.causal import CausalRun
+    from trainpool.components.llm import importing
+
+    with importing():
+        from trainpool.components.llm.causal import CausalRun
 
     facts = CausalRun.start(inputs)
     return facts["loss_before"], facts["loss_after"]
 
 
-@with_recipe(
-    "loader_workers",
-    epochs=3,
-    global_batch_size=16,
-    learning_rate=0.00005,
-    schedule="linear",
-    max_grad_norm=1.0,
-    precision="auto",
-)
+@with_recipe("loader_workers", args=_SHARED_ARGS, **_RECIPE, learning_rate=0.00005, epochs=3)
 def finetune_classes(
     model: Output[Model],
     metrics: Output[Metrics],
@@ -142,26 +133,12 @@ def finetune_classes(
     """Fine-tune an encoder or a causal language model to give each text one label.
 
     Args:
-        dataset: A file of rows, or a folder of them. Give this or `data`; an empty file is none.
-        eval_dataset: The held-out rows. Default: a folder's own, or `eval_fraction` of the rows.
-        base_model: A name on the Hub, a folder, `s3://` or `gs://`.
-        revision: A branch, tag or commit on the Hub.
-        data: A file, a folder, `s3://`, `gs://`, or a Hub dataset as `NAME` or `NAME:CONFIG`.
-        split: The split of a folder or a Hub dataset to train on.
         text_column: The text to classify. Default: `text`.
         label_column: Its label, as a name or a number. Default: `label`.
         prompt_template: Makes the text from columns, such as `{title}: {body}`.
-        eval_fraction: The share of the rows that is held out.
         max_length: Above 0, longer texts are cut to this many tokens. With 0, each must fit whole.
         method: `full` to train every weight, `lora`, or `qlora` for adapters on a 4-bit model.
-        lora_rank: The rank of the adapters.
-        lora_alpha: Their scale is this over the rank.
-        lora_dropout: On the adapters' input.
         target_modules: The layers to adapt. Default: every linear one but the classifier's own.
-        export_uri: An empty folder, `s3://` or `gs://` that also gets the model.
-        gradient_checkpointing: Always use less memory and more time. Default: only if needed.
-        eval_every_steps: Above 0, also measure the held-out loss this often.
-        compile: `on`, `off`, or `auto` to use `torch.compile` for a long run on GPUs.
         model: Whole weights with the labels' names, and the tokenizer.
         metrics: Accuracy, F1, losses, steps, rows, `tokens_per_second` and `peak_memory_gib`.
         confusion_matrix: A row for each true label, and a column for each predicted one.
@@ -172,7 +149,10 @@ def finetune_classes(
         f1: The mean of the labels' F1 scores on those rows (macro F1).
     """
     inputs = dict(locals())
-    from trainpool.components.llm.classifier import ClassifierRun
+    from trainpool.components.llm import importing
+
+    with importing():
+        from trainpool.components.llm.classifier import ClassifierRun
 
     facts = ClassifierRun.start(inputs)
     return facts["accuracy"], facts["f1"]

@@ -27,8 +27,11 @@ _DESCRIPTIONS = {
 }
 
 
-def with_recipe(*without: str, **defaults: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates a component's function, which takes its inputs with `locals()`."""
+def with_recipe(*without: str, args: str = "", **defaults: Any) -> Callable[..., Any]:
+    """Decorates a component's function, which takes its inputs with `locals()`.
+
+    `args` has more lines for the Args of its docstring.
+    """
     own = [field for field in fields(Recipe) if field.name not in without]
     signature = "".join(f"{f.name}: {f.type} = {defaults.get(f.name, f.default)!r},\n" for f in own)
     described = "".join(f"        {f.name}: {_DESCRIPTIONS[f.name]}\n" for f in own)
@@ -36,7 +39,7 @@ def with_recipe(*without: str, **defaults: Any) -> Callable[[Callable[..., Any]]
     def decorate(function: Callable[..., Any]) -> Any:
         text = "def " + inspect.getsource(function).partition("\ndef ")[2]
         text = text.replace(") -> ", f"{signature}) -> ", 1)
-        text = text.replace("\n    Returns:", f"{described}\n    Returns:", 1)
+        text = text.replace("\n    Returns:", f"{args}{described}\n    Returns:", 1)
         return function_from(text, function.__name__, function.__globals__)
 
     return decorate

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
 
-from .checking import Score
-from .data.token_file import IGNORED, Tokens
+from .data.token_file import IGNORED
+from .model.base_model import Base
 from .model.sft import NextToken
 from .run import Run
 
@@ -17,11 +15,13 @@ _SAMPLE_TOKENS = 32
 
 
 class CausalRun(Run):
+    def objective_of(self, model: Any) -> NextToken:
+        return NextToken(model)
+
     def set_up(self) -> None:
-        rows, tokenizer = self.prepared.training, self.tokenizer
-        tokenizer.chat_template = self.prepared.chat_template or tokenizer.chat_template
-        self.load(self.base(self.folder), NextToken)
-        self.objective.choose(self.trainer.call, rows[int(rows.lengths.argmax())].ids, self.group)
+        self.tokenizer.chat_template = self.prepared.chat_template or self.tokenizer.chat_template
+        self.load(Base(self.folder))
+        self.objective.choose(self.trainer.call, self.longest_row, self.group)
 
     def train(self) -> dict[str, Any]:
         inputs, prepared = self.inputs, self.prepared
@@ -44,19 +44,6 @@ class CausalRun(Run):
         table = {"Held-out samples": [("Prompt", "Expected", "Before", "After"), *rows]}
         self.hand_back(facts, whole, table if rows else {})
         return facts
-
-    def score_plainly(self, model: Any, rows: Sequence[Tokens]) -> Score:
-        total = count = 0.0
-        for row in self.group.told(rows, "checking row {:,}"):
-            ids, labels = (torch.tensor(each, device=self.group.device) for each in row)
-            output = model(
-                input_ids=ids[None], attention_mask=torch.ones_like(ids[None]), use_cache=False
-            )
-            learned = labels[1:] != IGNORED
-            loss = cross_entropy(output.logits[0, :-1][learned].float(), labels[1:][learned])
-            total += float(loss) * int(learned.sum())
-            count += int(learned.sum())
-        return Score(total / count)
 
     def _answer(self, model: Any, ids: Any, together: bool = False) -> str:
         prompt = torch.tensor(ids, device=self.group.device)[None]

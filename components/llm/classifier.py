@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..training.batches import Piece, Rows, moved
+from ..training.batches import Piece, Rows
 from ..training.recipe import BadInput
 from .checking import Score
 from .data.labels import in_order, key_of
@@ -18,7 +18,6 @@ from .labelled import LabelledPreparation
 from .model.base_model import Base
 from .run import Run
 
-_KIND = "AutoModelForSequenceClassification"
 # A larger matrix is more than a platform's metadata should hold.
 _MOST_SHOWN = 50
 # How many rows show which of its own labels a head gives to each of the data's.
@@ -30,17 +29,17 @@ class Classes:
 
     is_joined, most_rows = False, 0
 
-    def __init__(self, numbers: list[int], sample: Any, model: Any) -> None:
-        """`numbers` has the model's number for each stored one."""
-        self.model, self.sample, self.numbers = model, sample, numbers
+    def __init__(self, model: Any, labels: Sequence[str]) -> None:
+        self.model = model
+        # For each stored number, the model's own, by the names in its config.
+        self.numbers = [model.config.label2id[name] for name in labels]
 
     def logits_bytes(self, _tokens: int) -> int:
         return 0
 
     def collate(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         inputs = padded([row.ids[:-1] for row in rows], self.model.config.pad_token_id)
-        # The rows of a trial end with a token in place of a label.
-        labels = [self.numbers[row.ids[-1] % len(self.numbers)] for row in rows]
+        labels = [self.numbers[row.ids[-1]] for row in rows]
         return {"inputs": inputs, "labels": torch.tensor(labels)}
 
     def outputs(self, batch: Any) -> Any:
@@ -53,10 +52,10 @@ class Classes:
 
 
 class ClassifierRun(Run):
-    preparation = LabelledPreparation
+    preparation, kind = LabelledPreparation, "AutoModelForSequenceClassification"
 
-    def base(self, folder: str) -> Base:
-        return Base(folder, _KIND)
+    def objective_of(self, model: Any) -> Classes:
+        return Classes(model, self.prepared.labels)
 
     def train(self) -> dict[str, Any]:
         names = self._set_up()
@@ -87,15 +86,6 @@ class ClassifierRun(Run):
         dist.all_reduce(labels, group=self.group.control)
         return Score(loss, labels.numpy())
 
-    def score_plainly(self, model: Any, rows: Sequence[Tokens]) -> Score:
-        # By the names in its own config.
-        numbers = [model.config.label2id[name] for name in self.prepared.labels]
-        plain, losses, labels = Classes(numbers, None, model), [], []
-        for row in self.group.told(rows, "checking row {:,}"):
-            losses.append(float(plain(model, moved(plain.collate([row]), self.group.device))))
-            labels.append(int(plain.chosen))
-        return Score(float(np.mean(losses)), np.array(labels))
-
     def has_diverged(self, before: Score, after: Score) -> bool:
         """A few wrong answers that are very sure raise the loss of a good classifier too."""
         old, new = self._confusion(before), self._confusion(after)
@@ -110,10 +100,10 @@ class ClassifierRun(Run):
 
     def _set_up(self) -> list[str]:
         """Returns the names of the head's rows. A label keeps its row in the base's own head."""
-        stored, tokenizer, labels = self.prepared.training, self.tokenizer, self.prepared.labels
+        tokenizer, labels = self.tokenizer, self.prepared.labels
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side, tokenizer.model_max_length = "right", self.prepared.length
-        config = self.base(self.folder).config
+        config = Base(self.folder).config
         pad = tokenizer.pad_token_id
         if pad is None or pad >= getattr(config.get_text_config(), "vocab_size", pad + 1):
             raise BadInput("base_model: it has no token to pad with. Name another.")
@@ -129,11 +119,10 @@ class ClassifierRun(Run):
             names = [known.get(number) or next(spare, name) for number, name in enumerate(own)]
         else:
             names = [*(known[number] for number in sorted(known)), *new]
-        kind = {"problem_type": "single_label_classification", "pad_token_id": pad}
-        base = Base(self.folder, _KIND, **_named(names), **kind)
+        settings = {"problem_type": "single_label_classification", "pad_token_id": pad}
+        base = Base(self.folder, self.kind, **_named(names), **settings)
         base.kept_rows = [] if is_kept else sorted(known)
-        sample = stored[int(stored.lengths.argmax())].ids
-        self.load(base, lambda model: Classes(list(map(names.index, labels)), sample, model))
+        self.load(base)
         if is_kept and new[1:] and not base.missing:
             names = self._matched(names, new)
             base.settings.update(_named(names))

@@ -27,23 +27,18 @@ _FLEETING = ("overlay", "tmpfs", "ramfs")
 
 
 class Export:
-    def __init__(self, uri: str) -> None:
-        self._uri, self._owner = uri, this_execution() or os.urandom(8).hex()
-        self._released = threading.Event()
-        self._renewing: threading.Thread | None = None
-        folder = os.environ.get("TRAINPOOL_CHECKPOINT_DIR")
+    def __init__(self, uri: str, in_container: bool) -> None:
+        """Claims it before the training, so that a second run for this place pays for none."""
+        self._uri, folder = uri, os.environ.get("TRAINPOOL_CHECKPOINT_DIR")
         # Tells a restart that what is at the destination is its own unfinished copy.
         self._begun = Path(folder, "export-begun") if folder else None
         # A run that has taken over the checkpoints takes over the claim.
+        owner = this_execution() or os.urandom(8).hex()
         with contextlib.suppress(OSError):
             if folder and (kept := Path(folder, "export-owner")).exists():
-                self._owner = kept.read_text() or self._owner
+                owner = kept.read_text() or owner
             elif folder:
-                kept.write_text(self._owner)
-
-    def check(self, in_container: bool) -> None:
-        """Before the training, so that a second run for this place pays for none."""
-        uri = self._uri
+                kept.write_text(owner)
         with self._explained():
             self._system, self._path = open_store(uri, "export_uri")
             if in_container and not is_remote(uri) and _vanishes(self._path):
@@ -53,8 +48,9 @@ class Export:
                 )
             if files_in(self._system, self._path) == [self._path]:
                 raise BadInput(f"export_uri: {uri} is a file, and is left alone. Name a folder.")
-            self._own = f"{self._path}/{_CLAIM}{self._owner}"
+            self._own = f"{self._path}/{_CLAIM}{owner}"
             self._claim()
+        self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, daemon=True)
         self._renewing.start()
         atexit.register(self.release)
@@ -79,7 +75,7 @@ class Export:
         print(f"exported to {self._uri}")
 
     def release(self) -> None:
-        if self._renewing and not self._released.is_set():
+        if not self._released.is_set():
             self._released.set()
             self._renewing.join()
             self._remove(self._own)

@@ -14,9 +14,9 @@ import numpy as np
 
 from ..training.recipe import BadInput
 from .data.cells import as_text, fold, is_empty, is_set
+from .data.columns import Template, called
 from .data.labels import Labels, name_of
 from .data.notes import Note, Notes, about
-from .data.prompt_template import Template
 from .data.readers import Reader, Row
 from .data.token_file import Batch, Limit
 from .preparing import Preparation, Prepared
@@ -54,27 +54,15 @@ class Columns:
                 raise BadInput(f"{names[0]} is empty. Fill it in, or remove the row.")
         for name in filter(lambda name: is_set(rest[name]), rest):
             note(f"the column {name} is not used.")
-        label = name_of(values.pop("label"))
-        if "text" in values:
-            return as_text(values["text"]), label
-        return self._template.filled({role[1:-1]: cell for role, cell in values.items()}), label
+        label = name_of(values["label"])
+        return as_text(values["text"]) if "text" in values else self._template.filled(values), label
 
     def _columns(self, names: Sequence[str]) -> dict[str, list[str]]:
         """The candidates for each role, and for each `{field}` of the template."""
-
-        def called(*wanted: str) -> list[str]:
-            exact = [name for name in names if name == wanted[0]]
-            first = [name for name in names if fold(name) == fold(wanted[0])]
-            return exact or first or [name for name in names if fold(name) in wanted]
-
-        fields = self._template.fields
-        roles = {
-            role: [name] if name else _USUAL[role].split() for role, name in self._named.items()
+        return {
+            role: called(names, wanted[0]) or [name for name in names if fold(name) in wanted]
+            for role, wanted in self._template.wanted(self._named, _USUAL, "text").items()
         }
-        found = {
-            role: called(*wanted) for role, wanted in roles.items() if role != "text" or not fields
-        }
-        return {**found, **{f"{{{name}}}": called(name) for name in fields}}
 
 
 class LabelledPreparation(Preparation):
@@ -133,9 +121,7 @@ def _encode(tokenizer: Any, columns: Columns, limit: Limit, rows: Sequence[Row])
             labels.append((place, label.encode().decode()))
     stored, counts = [], []
     for (place, _), text, ids in zip(rows, texts, tokenizer(texts, verbose=False)["input_ids"]):
-        if len(ids) > length and not limit.cuts:
-            with about(place):
-                raise limit.refusal(f"{len(ids):,} tokens")
+        limit.check(len(ids), place)
         cut = ids
         if len(ids) > length:
             # By the tokenizer, which keeps the closing token.

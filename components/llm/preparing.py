@@ -79,7 +79,7 @@ class Preparation:
         self.folder = pretrained.fetch(
             inputs["base_model"], inputs["revision"], scratch, weights=False
         )
-        check_model(self.folder)
+        self.checked = check_model(self.folder)
         # Unless this is set, the tokenizer warns in each process that is forked.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.tokenizer = pretrained.load_tokenizer(self.folder)

@@ -7,15 +7,16 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..training import parallel
-from ..training.batches import Rows, shuffled
+from ..training.batches import Rows, moved, shuffled
 from ..training.checkpoint_folders import outlasts_execution
 from ..training.process_group import Group, joined
 from ..training.recipe import BadInput, Recipe
@@ -24,11 +25,10 @@ from ..training.trainer import Trainer
 from . import checking, html_page, preparing
 from .checking import Score
 from .data import remote_files
-from .data.dealing import Dealer
-from .data.token_file import Tokens
+from .data.dealing import dealt
 from .destination import Export
 from .model import libraries, pretrained, trainee
-from .model.base_model import Base
+from .model.base_model import CAUSAL, Base
 from .model.compiling import compiled
 from .model.memory import Memory, peak_bytes
 from .model.model_files import add_serving_files
@@ -45,9 +45,9 @@ _DECIDING = ("method", "lora_rank", "lora_alpha", "lora_dropout", "target_module
 
 
 class Run:
-    """A subclass gives the preparation, the base, the objective, `train` and `score_plainly`."""
+    """A subclass gives `train` and `objective_of`."""
 
-    preparation = preparing.Preparation
+    preparation, kind = preparing.Preparation, CAUSAL
 
     @classmethod
     def start(cls, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,21 +65,21 @@ class Run:
         recipe: Recipe,
         group: Group,
         scratch: str,
-        reporter: Reporter | None = None,
+        reporter: Reporter,
     ) -> None:
-        self._reporter = reporter or Reporter(group)
         self.inputs, self.recipe, self.group, self._scratch = inputs, recipe, group, scratch
-        self._memory = Memory(inputs, recipe, group)
-        self._export = Export(inputs["export_uri"]) if inputs["export_uri"] else None
+        self._reporter, self._memory = reporter, Memory(inputs, recipe, group)
+        self._export = None
         # The cheap checks come before the download.
-        if self._export and group.rank == 0:
+        if inputs["export_uri"] and group.rank == 0:
             on_platform = remote_files.is_remote(inputs["model"].uri)
-            self._export.check(on_platform or "KUBERNETES_SERVICE_HOST" in os.environ)
+            in_container = on_platform or "KUBERNETES_SERVICE_HOST" in os.environ
+            self._export = Export(inputs["export_uri"], in_container)
         now = group.decided_by_first(_first_start)
         found = group.once_per_machine(lambda: self._prepare(now))
         if isinstance(found, BadInput):
             raise found
-        self.prepared, self.folder = found
+        self.prepared, self.folder, self._lora = found
         for warning in self.prepared.warnings:
             group.warn(warning)
         training, held_out = self.prepared.training, self.prepared.held_out
@@ -87,12 +87,13 @@ class Run:
             raise BadInput("the replicas read different rows. Give each the same data and model.")
         group.say(f"{len(training):,} rows to train on, and {len(held_out):,} held out")
         self.tokenizer = pretrained.load_tokenizer(self.folder)
+        self.longest_row = training[int(training.lengths.argmax())].ids
 
     def train(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def score_plainly(self, model: Any, rows: Sequence[Tokens]) -> Score:
-        """With none of our faster ways."""
+    def objective_of(self, model: Any) -> Any:
+        """Its loss, as yet with none of our faster ways."""
         raise NotImplementedError
 
     def score(self, rows: Rows) -> Score:
@@ -102,16 +103,13 @@ class Run:
     def has_diverged(self, before: Score, after: Score) -> bool:
         return checking.is_far_worse(before.loss, after.loss)
 
-    def base(self, folder: str) -> Base:
-        return Base(folder)
-
-    def load(self, base: Base, objective: Any) -> None:
+    def load(self, base: Base) -> None:
         recipe, group = self.recipe, self.group
         optimizer = functools.partial(torch.optim.AdamW, fused=True)
         with self._memory.loading():
-            own = trainee.Trainee(base, self.inputs, recipe, group, self.prepared.added)
+            own = trainee.Trainee(base, self.inputs, recipe, group, self._lora, self.prepared.added)
             self._base, self._trainee = base, own
-            self.model, self.objective = own.model, objective(own.model)
+            self.model, self.objective = own.model, self.objective_of(own.model)
             self.trainer = Trainer(
                 own.trained, self.objective, recipe, group, optimizer, own.spread, self._reporter
             )
@@ -120,7 +118,7 @@ class Run:
         inputs, recipe, group, trainer = self.inputs, self.recipe, self.group, self.trainer
         stored = self.prepared.training
         longest = max(int(each.lengths.max()) for each in (stored, self.prepared.held_out))
-        tokens = self._memory.tokens_in_a_pass(trainer, self.objective, longest)
+        tokens = self._memory.tokens_in_a_pass(trainer, self.objective, self.longest_row, longest)
         training, held_out = (self.rows(each, tokens) for each in (stored, self.prepared.held_out))
         before, steps = self.score(held_out), training.steps(recipe)
         expected = steps * min(recipe.global_batch_size, len(stored)) * stored.lengths.mean()
@@ -202,9 +200,7 @@ class Run:
             add_serving_files(self._base, folder, self.prepared.ends)
             group.say(f"checking the saved model on {len(rows.data):,} held-out rows")
             self.exported = checking.load(self._base, folder, whole, group.device)
-            with torch.no_grad():
-                found = self.score_plainly(self.exported, rows.data)
-            return found, self.exported.dtype == torch.float32
+            return self._score_export(rows), self.exported.dtype == torch.float32
 
         self._remove_model()
         if whole:
@@ -212,6 +208,15 @@ class Run:
         else:
             self._trainee.save_adapter(folder)
         return group.decided_by_first(scored)
+
+    @torch.no_grad()
+    def _score_export(self, rows: Rows) -> Score:
+        plain, losses, labels = self.objective_of(self.exported), [], []
+        for row in self.group.told(rows.data, "checking row {:,}"):
+            batch = moved(plain.collate([row]), self.group.device)
+            losses.append(float(plain(self.exported, batch)))
+            labels += [int(label) for label in plain.chosen]
+        return Score(float(np.average(losses, weights=rows.weights)), labels)
 
     def _remove_model(self) -> None:
         self.exported = None
@@ -223,17 +228,18 @@ class Run:
         """An error is returned, so that the ranks that wait end with it too."""
         inputs, say = self.inputs, functools.partial(print, flush=True)
 
-        def check(folder: str) -> None:
-            base = self.base(folder)
-            trainee.check(base, inputs, self.recipe)
+        def check(folder: str) -> Any:
+            base = Base(folder, self.kind)
+            lora = trainee.check(base, inputs, self.recipe)
             if not base.is_quantized:
                 self._memory.check_weights(base.outline)
+            return lora
 
         try:
-            prepared = self.preparation(inputs, self._scratch, say, now, check).divide()
-            return prepared, pretrained.fetch(
-                inputs["base_model"], inputs["revision"], self._scratch
-            )
+            rows = self.preparation(inputs, self._scratch, say, now, check)
+            prepared = rows.divide()
+            folder = pretrained.fetch(inputs["base_model"], inputs["revision"], self._scratch)
+            return prepared, folder, rows.checked
         except BadInput as error:
             return error
 
@@ -241,9 +247,9 @@ class Run:
         """All of them or those with these numbers, in passes of so many tokens."""
         objective, chosen = self.objective, slice(None) if numbers is None else numbers
         most = objective.most_rows or self.recipe.micro_batch_size
-        dealer = Dealer(stored.lengths[chosen], tokens, not objective.is_joined, most)
+        deal = functools.partial(dealt, stored.lengths[chosen], tokens, objective.is_joined, most)
         data = stored if numbers is None else [stored[number] for number in numbers]
-        return Rows(data, objective.collate, stored.weights[chosen], dealer.deal)
+        return Rows(data, objective.collate, stored.weights[chosen], deal)
 
     def trained_from(self) -> dict[str, Any]:
         found = {name: self.inputs[name] for name in _DECIDING}

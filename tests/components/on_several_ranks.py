@@ -1,5 +1,6 @@
 """Trainings that `test_any_size.py` runs alone and on several ranks, which start only once."""
 
+import gc
 import json
 import os
 import random
@@ -73,8 +74,9 @@ def tune(name, group, **changes):
     component = components.finetune_classifier if is_classifier else components.finetune
     given = {"data": "rows.jsonl", "samples": 1, **TUNING, **given, **changes}
     inputs = tiny_models.inputs_of(component, base_model=folder, **given)
-    run = ClassifierRun if is_classifier else CausalRun
-    facts = run(inputs, Recipe.from_inputs(inputs), group, tempfile.mkdtemp(dir=".")).train()
+    run, recipe = ClassifierRun if is_classifier else CausalRun, Recipe.from_inputs(inputs)
+    with reporting(inputs, recipe, group) as reporter:
+        facts = run(inputs, recipe, group, tempfile.mkdtemp(dir="."), reporter).train()
     return {**facts, "model": inputs["model"].path}
 
 
@@ -92,6 +94,8 @@ def train(name, group, **changes):
 
 
 if __name__ == "__main__":
+    # As the components do, or each collection would go through all that was imported.
+    gc.freeze()
     transformers.logging.disable_progress_bar()
     os.environ.pop("TRAINPOOL_CHECKPOINT_DIR", None)
     with joined() as group:

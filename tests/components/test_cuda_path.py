@@ -36,7 +36,9 @@ def test_many_shapes_share_the_first_graphs_which_take_no_number_as_a_tensor(mon
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    with set_up(save("llama", num_hidden_layers=3)) as run:
+    # An adapter before the attention and one after it. Each more takes seconds to trace.
+    adapted = ["q_proj", "down_proj"]
+    with set_up(save("llama", num_hidden_layers=3), target_modules=adapted) as run:
         objective, counts = run.objective, []
         objective.head.rows = 50
         run.model.train()
@@ -49,10 +51,25 @@ def test_many_shapes_share_the_first_graphs_which_take_no_number_as_a_tensor(mon
     assert 3 < counts[0] <= counts[-1] <= counts[0] + 2 and not any(graphs)
 
 
+@pytest.fixture
+def set_up_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
+
+    def do():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            libraries.set_up()
+
+    return do
+
+
 @pytest.mark.parametrize(
     ("dtype", "varlen"), [(torch.bfloat16, True), (torch.float16, False), (torch.float32, False)]
 )
-def test_attention_stays_on_the_gpu_and_has_a_key_for_each_head(dtype, varlen, monkeypatch):
+def test_attention_stays_on_the_gpu_and_has_a_key_for_each_head(
+    dtype, varlen, set_up_for_a_gpu, monkeypatch
+):
+    set_up_for_a_gpu()
     heads = []
 
     class Kernels(TorchDispatchMode):
@@ -80,7 +97,7 @@ def test_attention_stays_on_the_gpu_and_has_a_key_for_each_head(dtype, varlen, m
     assert heads == [{8}] * (1 if varlen else 2)
 
 
-def test_rows_that_are_not_joined_have_a_key_for_each_head_too(monkeypatch):
+def test_rows_that_are_not_joined_have_a_key_for_each_head_too(set_up_for_a_gpu, monkeypatch):
     heads, model = (
         [],
         transformers.AutoModelForCausalLM.from_pretrained(save("llama", num_key_value_heads=1)),
@@ -91,11 +108,8 @@ def test_rows_that_are_not_joined_have_a_key_for_each_head_too(monkeypatch):
         return query
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
-    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
     model(torch.arange(5)[None])
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: True)
-        libraries.set_up()
+    set_up_for_a_gpu()
     model(torch.arange(5)[None])
     assert heads == [(2, 1), (2, 1), (2, 2), (2, 2)]
 

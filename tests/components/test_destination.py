@@ -21,12 +21,10 @@ def model():
 
 
 def claimed(uri="out"):
-    export = Export(uri)
     try:
-        export.check(in_container=False)
+        return Export(uri, in_container=False)
     except BadInput as refusal:
         return str(refusal)
-    return export
 
 
 def race(uri):
@@ -75,6 +73,6 @@ def test_a_restart_takes_over_its_claim_and_its_unfinished_copy(monkeypatch):
 
 def test_places_that_cannot_take_it():
     with pytest.raises(BadInput, match="would vanish with this container"):
-        Export("/dev/shm/model").check(in_container=True)
+        Export("/dev/shm/model", in_container=True)
     assert "is not a folder, s3://" in claimed("hf://model")
     assert "is a file, and is left alone" in claimed("model/weights")

@@ -75,11 +75,11 @@ def test_a_training_that_diverges_fails_and_leaves_nothing():
     assert not list(Path().glob("*/model")) and not list(Path().glob("out/[!.]*"))
 
 
-def test_blocks_with_no_room_come_for_each_call():
+def test_an_adapter_has_no_rows_of_known_tokens_and_its_blocks_with_no_room_come_for_each_call():
     """A wider type stands in for the GPU: a weight that has not come cannot be computed with."""
-    model = Causal.from_pretrained(
-        trained(save("llama", num_hidden_layers=6), **STEPS)["model"].path
-    )
+    folder = trained(save("llama", num_hidden_layers=6), **STEPS)["model"].path
+    assert all(".lora_" in name for name in load_file(f"{folder}/adapter_model.safetensors"))
+    model = Causal.from_pretrained(folder)
     ids, size = torch.arange(9)[None], sum(each.nbytes for each in model.parameters())
     expected = model(ids).logits.double()
     checking.move_what_fits(model, torch.float64, size * 0.7)
@@ -130,11 +130,6 @@ def test_a_tuned_chat_model_stops_at_the_end_of_its_turn(is_tied, inputs):
         answer = tokenizer.decode(model.generate(**asked, max_new_tokens=9, do_sample=False)[0])
         assert answer == "u:7<turn>a:ok<turn>" + ("<end>" if is_adapter else "")
     assert "<td>ok</td></tr>" in Path(done["report"].path).read_text()
-
-
-def test_an_adapter_has_no_rows_of_tokens_that_its_base_knows():
-    folder = trained(save("llama"), **STEPS)["model"].path
-    assert all(".lora_" in name for name in load_file(f"{folder}/adapter_model.safetensors"))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", *repeats("llama4")])

@@ -18,14 +18,6 @@ from trainpool.components import finetune
 pytestmark = pytest.mark.slow
 MODEL = "distilbert/distilgpt2"
 BLOCK = {"enabled_for_node_names": "finetune", "launcher": "direct"}
-LOAD = """\
-import sys, torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-tokenizer, model = (kind.from_pretrained(sys.argv[1]) for kind in (AutoTokenizer, AutoModelForCausalLM))
-chat = [{"role": "user", "content": "The heater in the lobby smells of smoke."}]
-asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**asked, max_new_tokens=4, do_sample=False)[0]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +54,19 @@ def pipeline_of(**inputs):
     return pipeline
 
 
+def answer(folder, question):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, chat = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": question}]
+    asked = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return tokenizer.decode(model.generate(**asked, max_new_tokens=4, do_sample=False)[0])
+
+
 def run_example(*arguments, **settings):
-    given = ["--param", f"base_model={MODEL}", "--param", "max_steps=20", "--json", *arguments]
+    # The longest row just fits, and the report's samples are then short.
+    values = f"base_model={MODEL}", "max_steps=20", "max_length=34"
+    given = [*(f"--param={value}" for value in values), "--json", *arguments]
     example = ROOT / "pipelines" / "finetune.py"
     return command("run", example, *given, *overrides(**BLOCK, **settings))
 
@@ -86,7 +89,7 @@ def test_a_pretrained_model_learns_resumes_and_loads():
         json.loads(Path("exported/adapter_config.json").read_text())["base_model_name_or_path"]
         == MODEL
     )
-    assert "assistant:\nORDER" in Started(["python3", "-c", LOAD, "exported"]).ends_with(0).stdout
+    assert "assistant:\nORDER" in answer("exported", "The heater in the lobby smells of smoke.")
     page = Path(outputs["report"]["uri"]).read_text()
     assert "<polyline" in page and page.count("<td>ORDER") >= 3
 
@@ -209,11 +212,9 @@ def test_to_and_from_cloud_storage():
     code = """if True:
         from trainpool.components.llm.destination import Export
         from trainpool.components.llm.data.remote_files import download
-        export = Export("gs://bucket/out")
-        export.check(True)
-        export.copy("model")
+        Export("gs://bucket/out", True).copy("model")
         print(open(download("gs://bucket/out", "back", "base_model") + "/inner/weights").read())
-        Export("gs://bucket/out").check(True)
+        Export("gs://bucket/out", True)
     """
     os.makedirs("model/inner")
     Path("model/inner/weights").write_text("the weights")

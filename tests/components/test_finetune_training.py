@@ -14,7 +14,7 @@ import transformers
 from tests.components import tiny_models
 from tests.components.tiny_models import save, set_up, trained
 from tests.rigs.marks import repeats
-from trainpool.components.llm.data.dealing import Dealer
+from trainpool.components.llm.data.dealing import dealt
 from trainpool.components.llm.model import (
     adapters,
     attention,
@@ -140,19 +140,19 @@ def test_each_row_is_dealt_once_and_no_rank_has_much_more(padded):
     for _ in range(200):
         lengths = np.array([min(int(draw.lognormvariate(5, 0.8)) + 1, 999) for _ in range(64)])
         batch, ranks = draw.sample(range(64), draw.randint(1, 40)), draw.randint(1, 9)
-        dealer = Dealer(lengths, draw.randint(999, 4000), padded, draw.choice([0, 1, 3]))
-        shares = dealer.deal(batch, ranks)
+        tokens, most_rows = draw.randint(999, 4000), draw.choice([0, 1, 3])
+        shares = dealt(lengths, tokens, not padded, most_rows, batch, ranks)
         assert sorted(n for share in shares for one in share for n in one) == sorted(batch)
         for one in (lengths[one] for share in shares for one in share):
-            assert (one.max() * len(one) if padded else one.sum()) <= dealer.tokens
-            assert len(one) <= (dealer.rows or 64)
+            assert (one.max() * len(one) if padded else one.sum()) <= tokens
+            assert len(one) <= (most_rows or 64)
         loads = [sum(lengths[one].sum() for one in share) for share in shares]
         assert max(loads) - min(loads) <= lengths[batch].max()
 
 
 def test_less_memory_changes_the_passes_and_not_the_result(monkeypatch, capsys):
     folder, found = save("llama", num_hidden_layers=6), []
-    inputs = {**STEPS, "lora_rank": 1}
+    inputs = {**STEPS, "lora_rank": 1, "max_steps": 2}
     for free in (1 << 30, 1_500_000, 500_000):
         monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
         found.append((loss_of(trained(folder, **inputs)), capsys.readouterr().out))
@@ -251,9 +251,8 @@ def test_compiled_blocks_give_the_same_result(checkpointing, capsys):
 def test_shards_load_as_the_model_that_was_trained(model_type, inputs, monkeypatch):
     monkeypatch.setattr(trainee, "PART_BYTES", 40_000)
     folder = save(model_type)
-    with set_up(folder) as run:
-        held_out = list(run.prepared.held_out)
     done = trained(folder, **STEPS, **inputs)
+    held_out = tiny_models.held_out(done)
     index = json.loads(Path(done["model"].path, "model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 2
     with open(f"{folder}/model.safetensors", "rb") as file:

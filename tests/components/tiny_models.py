@@ -18,6 +18,7 @@ from trainpool.components.llm.causal import CausalRun
 from trainpool.components.llm.preparing import Preparation
 from trainpool.components.training.process_group import joined
 from trainpool.components.training.recipe import Recipe
+from trainpool.components.training.trackers.reporting import reporting
 
 VOCABULARY, END = 264, 256
 _SIZES = {
@@ -154,8 +155,9 @@ def trained(base, run=CausalRun, component=components.finetune, **given):
 def set_up(base, **given):
     """A run of `finetune` that is about to train."""
     inputs = inputs_of(components.finetune, base_model=base, data=write_rows(), **given)
-    with leaving_the_group(), joined() as group:
-        run = CausalRun(inputs, Recipe.from_inputs(inputs), group, tempfile.mkdtemp(dir="."))
+    recipe = Recipe.from_inputs(inputs)
+    with leaving_the_group(), joined() as group, reporting(inputs, recipe, group) as reporter:
+        run = CausalRun(inputs, recipe, group, tempfile.mkdtemp(dir="."), reporter)
         run.set_up()
         yield run
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from ...training.recipe import BadInput
 from ..data.cells import as_text, fold, is_empty, is_set, parsed, refuse_media, take
+from ..data.columns import Template, called
 from ..data.json_rows import is_chat
 from ..data.notes import Note
-from ..data.prompt_template import Template
 from . import chats
 from .chats import SKIP, Message
 
@@ -102,22 +102,14 @@ class Shapes:
 
     def _columns(self, names: Sequence[str]) -> dict[str, str]:
         """The column for each role, and for each `{field}` of the template."""
-
-        def column(*wanted: str) -> str | None:
-            for one in wanted:
-                if alike := [name for name in names if fold(name) == fold(one)]:
-                    return one if one in alike else alike[0]
-            return None
-
         for shape in self._shapes:
+            named = {role: self._named[role] for role in shape}
             found = {
-                role: column(*[self._named[role]] if self._named[role] else _USUAL[role].split())
-                for role in shape
-                if role != "prompt" or not self._fields
+                role: [name for one in wanted for name in called(names, one)]
+                for role, wanted in self._template.wanted(named, _USUAL, "prompt").items()
             }
-            found.update({f"{{{name}}}": column(name) for name in self._fields})
             if all(found.values()):
-                return found  # type: ignore[return-value]
+                return {role: candidates[0] for role, candidates in found.items()}
         return {}
 
     def _has_input(self, role: str, rest: Mapping[str, Any]) -> bool:
@@ -136,7 +128,7 @@ class Shapes:
                         )
         prompt, answer = _as_chat(values.get("prompt")), _as_chat(values["completion"])
         if self._fields:
-            prompt = self._template.filled({name: values[f"{{{name}}}"] for name in self._fields})
+            prompt = self._template.filled(values)
             plain = not chat_model
         elif not is_chat(prompt):
             more = [name for name in rest if fold(name) in _CONTEXT and is_set(rest[name])]

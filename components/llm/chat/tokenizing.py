@@ -74,9 +74,7 @@ class Encoder:
                 if self._stops and end not in self._stops:
                     # An adapter cannot change where its base stops, so that token is learned too.
                     ids = np.append(ids[: learned[-1] + 1], np.int32(self._stops[0]))
-            if len(ids) > self._limit.tokens and not self._limit.cuts:
-                with about(place):
-                    raise self._limit.refusal(f"{len(ids):,} tokens")
+            self._limit.check(len(ids), place)
             whole.append(ids)
         cut = [row[: self._limit.tokens] for row in whole]
         # Nothing predicts the first token.

@@ -5,44 +5,36 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True)
-class Dealer:
-    # Each row's number of tokens.
-    lengths: Any
-    # The most tokens in a pass, padding included. No row is longer.
-    tokens: int
-    padded: bool
-    # Above 0, the most rows in a pass.
-    rows: int = 0
+def dealt(
+    lengths: Any, tokens: int, joined: bool, most_rows: int, batch: Sequence[int], ranks: int
+) -> list[list[list[int]]]:
+    """The passes of each rank. A pass has at most `tokens`, padding included. No row is longer."""
+    rows = sorted(zip(lengths[batch].tolist(), batch), reverse=True)
+    cut, most = _joined if joined else _padded, most_rows or len(rows)
+    shares = (cut(own, tokens, most) if own else [] for own in _evenly(rows, ranks, len(rows)))
+    return [[[number for _, number in one] for one in passes] for passes in shares]
 
-    def deal(self, batch: Sequence[int], ranks: int) -> list[list[list[int]]]:
-        """The passes of each rank."""
-        rows = sorted(zip(self.lengths[batch].tolist(), batch), reverse=True)
-        cut = self._padded if self.padded else self._joined
-        shares = (cut(share) if share else [] for share in _evenly(rows, ranks, len(rows)))
-        return [[[number for _, number in one] for one in passes] for passes in shares]
 
-    def _joined(self, rows: list[Any]) -> list[Any]:
-        most = self.rows or len(rows)
-        count = max(math.ceil(_total(rows) / self.tokens), math.ceil(len(rows) / most))
-        while max(map(_total, passes := _evenly(rows, count, most))) > self.tokens:
-            count += 1
-        return passes
+def _joined(rows: list[Any], tokens: int, most: int) -> list[Any]:
+    count = max(math.ceil(_total(rows) / tokens), math.ceil(len(rows) / most))
+    while max(map(_total, passes := _evenly(rows, count, most))) > tokens:
+        count += 1
+    return passes
 
-    def _padded(self, rows: list[Any]) -> list[Any]:
-        passes = [rows[:1]]
-        for row in rows[1:]:
-            count, width = len(passes[-1]), passes[-1][0][0]
-            is_full = (count + 1) * width > self.tokens or count == self.rows
-            # A pass of its own costs less than so much padding.
-            if is_full or (row[0] < width * 0.7 and count * width > self.tokens / 4):
-                passes.append([])
-            passes[-1].append(row)
-        return passes
+
+def _padded(rows: list[Any], tokens: int, most: int) -> list[Any]:
+    passes = [rows[:1]]
+    for row in rows[1:]:
+        count, width = len(passes[-1]), passes[-1][0][0]
+        is_full = (count + 1) * width > tokens or count == most
+        # A pass of its own costs less than so much padding.
+        if is_full or (row[0] < width * 0.7 and count * width > tokens / 4):
+            passes.append([])
+        passes[-1].append(row)
+    return passes
 
 
 def _total(rows: list[Any]) -> int:

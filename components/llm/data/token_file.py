@@ -42,11 +42,15 @@ class Limit:
         """Tokenising takes some 200 bytes for a character, so a giant text must not get there."""
         most = min(32 * self.tokens + 100_000, 4_000_000)
         if len(text) > most and not (self.cuts and 8 * self.tokens < most):
-            raise self.refusal(f"{len(text):,} characters")
+            raise BadInput(self._too_long(f"{len(text):,} characters"))
         return text[:most]
 
-    def refusal(self, size: str) -> BadInput:
-        return BadInput(
+    def check(self, count: int, place: str) -> None:
+        if count > self.tokens and not self.cuts:
+            raise BadInput(f"{place}: " + self._too_long(f"{count:,} tokens"))
+
+    def _too_long(self, size: str) -> str:
+        return (
             f"it has {size}, and the model takes {self.tokens:,} tokens. Shorten or remove the "
             "row, or set max_length to have long rows cut."
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -94,10 +93,6 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
         return _varlen(query, key, value, window, more.get("scaling")), None
     if layout.own == "sdpa":
         attend = transformers.AttentionInterface()["sdpa"]
-        if not query.is_cpu and key.shape[1] < query.shape[1]:
-            # With fewer heads of keys, float32 and older GPUs have only the quadratic kernel.
-            key, value = _repeated(query, key, value)
-            module = types.SimpleNamespace(is_causal=True)
     else:
         attend = sys.modules[type(module).__module__].eager_attention_forward
     rows = zip(*(each.split(layout.lengths, 2) for each in (query, key, value)))
@@ -119,16 +114,12 @@ def _varlen(query: Any, key: Any, value: Any, window: int | None, scale: float |
 
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
     options: Any = {"scale": scale, "window_size": ((window or 0) - 1, 0)}
-    # Not every torch takes fewer heads of keys.
-    key, value = _repeated(query, key, value)
+    if (copies := query.shape[1] // key.shape[1]) > 1:
+        # Not every torch takes fewer heads of keys.
+        key, value = (each.repeat_interleave(copies, 1) for each in (key, value))
     ends, most = _layout.edges, max(_layout.lengths)
     result: Any = varlen_attn(query, key, value, ends, ends, most, most, **options)
     return result[None]
-
-
-def _repeated(query: Any, *others: Any) -> Any:
-    copies = query.shape[1] // others[0].shape[1]
-    return [each.repeat_interleave(copies, 1) for each in others] if copies > 1 else others
 
 
 transformers.AttentionInterface.register(NAME, _attend)

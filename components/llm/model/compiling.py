@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,39 +17,35 @@ from ...training.process_group import Group
 _WORTH_IT = 2.5e16
 
 
-@contextlib.contextmanager
-def compiled(objective: Any, wanted: str, tokens: float, group: Group) -> Iterator[None]:
-    model, head = objective.model, getattr(objective, "head", None)
+def compiled(objective: Any, wanted: str, tokens: float, group: Group) -> contextlib.ExitStack:
+    """Returns what undoes it."""
+    model, undo = objective.model, contextlib.ExitStack()
     work = tokens / group.size * sum(each.numel() for each in model.parameters())
     is_worth = group.device.type == "cuda" and work > _WORTH_IT
-    chosen = blocks(model) if wanted == "on" or (wanted == "auto" and is_worth) else []
-    if chosen and (why := _failure(group.device)):
+    if wanted == "off" or (wanted == "auto" and not is_worth) or not blocks(model):
+        return undo
+    if why := _failure(group.device):
         group.warn(f"the model is not compiled, so training is slower: {why}")
-        chosen = []
-    if chosen:
-        group.say("compiling the model's blocks, which can take minutes")
-        # A block that cannot be compiled runs as it is.
-        torch._dynamo.config.suppress_errors = True
-        torch._dynamo.config.optimize_ddp = False
-        # Otherwise LoRA's scale becomes a tensor on the CPU, whose kernel needs a C++ compiler.
-        torch._dynamo.config.specialize_float = True
-    recomputed = [each for each in chosen if getattr(each, "gradient_checkpointing", False)]
-    for block in chosen:
+        return undo
+    group.say("compiling the model's blocks, which can take minutes")
+    # A block that cannot be compiled runs as it is.
+    torch._dynamo.config.suppress_errors = True
+    torch._dynamo.config.optimize_ddp = False
+    # Otherwise LoRA's scale becomes a tensor on the CPU, whose kernel needs a C++ compiler.
+    torch._dynamo.config.specialize_float = True
+    for block in blocks(model):
         # All blocks of a kind share one compilation.
         block.forward = torch.compile(block.forward, dynamic=True)
-    for block in recomputed:
-        # torch compiles nothing of a checkpoint that holds a graph break, so ours goes outside.
-        block.gradient_checkpointing = False
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    if chosen and head:
+        undo.callback(delattr, block, "forward")
+        if getattr(block, "gradient_checkpointing", False):
+            # torch compiles nothing of a checkpoint that holds a graph break, so ours goes outside.
+            block.gradient_checkpointing = False
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            undo.callback(setattr, block, "gradient_checkpointing", True)
+    if head := getattr(objective, "head", None):
         head.chunk = torch.compile(head.chunk, dynamic=True)
-    yield
-    if chosen and head:
-        del head.chunk
-    for block in chosen:
-        del block.forward
-    for block in recomputed:
-        block.gradient_checkpointing = True
+        undo.callback(delattr, head, "chunk")
+    return undo
 
 
 def _failure(device: Any) -> str:

@@ -79,15 +79,15 @@ class Memory:
         if failed:
             raise self._no_room("the model does not fit", free)
 
-    def tokens_in_a_pass(self, trainer: Trainer, objective: Any, longest: int) -> int:
+    def tokens_in_a_pass(self, trainer: Trainer, objective: Any, sample: Any, longest: int) -> int:
         """Turns gradient checkpointing on if the longest row needs it."""
         group, recipe, model = self._group, self._recipe, objective.model
         trained = (parallel.local(each) for each in model.parameters() if each.requires_grad)
         # Of the gradients, and of each of the optimizer's two moments.
         state, free = 4 * sum(each.numel() for each in trained), free_bytes(group.device)
         no_room = self._no_room(f"a row of {longest:,} tokens does not fit", free, True)
-        # From its end, where T5 and BART need their end token.
-        ids = np.resize(objective.sample[::-1], longest)[::-1].copy()
+        # From its end, where a classifier has its label, and T5 and BART need their end token.
+        ids = np.resize(sample[::-1], longest)[::-1].copy()
 
         def batch(length: int, count: int = 1) -> Any:
             row = Tokens(ids[-length:], ids[-length:])

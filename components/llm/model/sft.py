@@ -21,6 +21,9 @@ from .last_block import LearnedOnly
 
 
 class NextToken:
+    # A classifier has its labels for the last pass here.
+    chosen = ()
+
     def __init__(self, model: Any) -> None:
         self.model, self._own = model, model.config._attn_implementation
         self._config = model.config.get_text_config()
@@ -38,7 +41,6 @@ class NextToken:
     def choose(self, call: Callable[..., Any], ids: Any, group: Group) -> None:
         """Try each fast way on rows made of `ids`. `call` is the trainer's."""
         self._device = device = group.device
-        self.sample = ids
         one = torch.eye(1, device=device)
         self._dtype = call(torch.mm, one, one).dtype
         # One length, so that the same kernels run; a row to follow them; and a short one.

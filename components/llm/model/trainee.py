@@ -24,9 +24,10 @@ class Trainee:
         inputs: Mapping[str, Any],
         recipe: Recipe,
         group: Group,
+        lora: Any,
         added: Sequence[int] = (),
     ) -> None:
-        """`added` are the tokenizer's added tokens that are to be learned."""
+        """`lora` is what `check` gave. `added` are the tokenizer's added tokens to be learned."""
         self._base, self._recipe, self._group = base, recipe, group
         self._computed_in = parallel.autocast_type(recipe.precision, group.device)
         method = inputs["method"]
@@ -51,10 +52,9 @@ class Trainee:
             body = set(self.model.base_model.parameters())
             trained += [each for n, each in own.items() if n in base.missing or each not in body]
         self.model.requires_grad_(False)
-        if method != "full":
-            settings = adapters.config(base.outline, inputs)
-            settings.trainable_token_indices = self._rows_to_train(added) if added else None
-            self._peft = adapters.adapted(self.model, settings, inputs["base_model"], base.folder)
+        if lora:
+            lora.trainable_token_indices = self._rows_to_train(added) if added else None
+            self._peft = adapters.adapted(self.model, lora, inputs["base_model"], base.folder)
             trained += [rows for _, rows in adapters.token_rows(self.model).values()]
         for each in trained:
             if each.is_floating_point():
@@ -157,16 +157,15 @@ class Trainee:
             _fill(weight, value)
 
 
-def check(base: Base, inputs: Mapping[str, Any], recipe: Recipe) -> None:
-    """All that the model's config tells, before its weights are fetched."""
+def check(base: Base, inputs: Mapping[str, Any], recipe: Recipe) -> Any:
+    """All that the model's config tells, before its weights are fetched. Returns LoRA's config."""
     method, outline = inputs["method"], base.outline
     if base.is_quantized and (method == "full" or recipe.strategy == "fsdp"):
         raise BadInput("base_model: it is quantized. Use its original, or lora with strategy ddp.")
     is_merged = base.is_quantized and inputs.get("merge", True)
     if is_merged and "bitsandbytes" not in str(base.config.quantization_config):
         raise BadInput("base_model: its quantized weights cannot be merged. Use its original.")
-    if method != "full":
-        adapters.config(outline, inputs)
+    return None if method == "full" else adapters.config(outline, inputs)
 
 
 def _four_bits(outline: Any, dtype: Any) -> Any:

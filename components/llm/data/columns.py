@@ -1,13 +1,18 @@
-"""Make one text from several columns."""
+"""The columns that the inputs ask for, and `prompt_template`, which makes one text of several."""
 
 from __future__ import annotations
 
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...training.recipe import BadInput
-from .cells import as_text, is_empty
+from .cells import as_text, fold, is_empty
+
+
+def called(names: Sequence[str], wanted: str) -> list[str]:
+    """The one with just that name, or else those that are spelled alike."""
+    return [wanted] if wanted in names else [name for name in names if fold(name) == fold(wanted)]
 
 
 class Template:
@@ -26,8 +31,16 @@ class Template:
                 "that is text."
             ) from None
 
+    def wanted(self, named: Mapping[str, str], usual: Mapping[str, str], made: str) -> Any:
+        """The names that each role's column may have. The `{field}`s take the place of `made`."""
+        roles = {role: [name] if name else usual[role].split() for role, name in named.items()}
+        if self.fields:
+            del roles[made]
+        return {**roles, **{f"{{{name}}}": [name] for name in self.fields}}
+
     def filled(self, values: Mapping[str, Any]) -> str:
-        cells = {name: as_text(value) for name, value in values.items()}
+        """`values` are by role."""
+        cells = {name: as_text(values[f"{{{name}}}"]) for name in self.fields}
         if all(map(is_empty, cells.values())):
             raise BadInput(f"{' and '.join(cells)} is empty. Fill it in, or remove the row.")
         return "".join(text + cells.get(name or "", "") for text, name, _, _ in self._parts)
