@@ -4,7 +4,6 @@ KFP's own embedded files carry the time of compiling, so no two compilations wou
 cache would never hit.
 """
 
-import ast
 import functools
 import json
 import linecache
@@ -14,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kfp import dsl
@@ -28,6 +28,8 @@ from trainpool.planning.images import TORCH_IMAGE as TORCH_IMAGE
 from trainpool.runtime.step.project import COMPONENT, SETTINGS, SOURCE, ArchiveRef
 
 PYTHON_IMAGE = "python:3.11-slim"
+# Where an output is a model, KFP imports these to watch them save it, which takes seconds.
+_HIDE_FRAMEWORKS = "import sys; sys.modules.update(torch=None, xgboost=None)"
 
 Location = str | os.PathLike[str]
 
@@ -41,6 +43,11 @@ def own_modules(*names: str, without: Iterable[str] = ()) -> dict[str, bytes]:
             if (inside := path.relative_to(root).as_posix()) not in without:
                 files[f"trainpool/components/{inside}"] = _module(path)
     return files
+
+
+def other_module(module: ModuleType) -> dict[str, bytes]:
+    """The same for one from elsewhere in trainpool."""
+    return {f"{module.__name__.replace('.', '/')}.py": _module(Path(str(module.__file__)))}
 
 
 @functools.cache
@@ -93,6 +100,7 @@ def make_component(
     more: Sequence[Packed] = (),
     defaults: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
+    hides_frameworks: bool = False,
     **component_options: Any,
 ) -> Any:
     """`dsl.component`, with `files` and the archives in `more` on the path while it runs.
@@ -106,7 +114,10 @@ def make_component(
     for key, value in (defaults or {}).items():
         inputs[key].default = value
     container = component.component_spec.implementation.container
-    container.command[-1] = _without_docstring(container.command[-1])
+    # KFP has read the inputs' descriptions already, and room in a command is scarce.
+    container.command[-1] = without_comments(container.command[-1])
+    if hides_frameworks:
+        container.command[-1] = f"{_HIDE_FRAMEWORKS}\n{container.command[-1]}"
     is_trainer = "trainpool/components/training/recipe.py" in files
     for_runtime = {
         "code": code,
@@ -124,15 +135,6 @@ def make_component(
     container.command = with_archives(container.command, packed)
     component.name = component.component_spec.name = dsl.utils.maybe_rename_for_k8s(name)
     return component
-
-
-def _without_docstring(source: str) -> str:
-    """KFP has read the inputs' descriptions from it already, and room in a command is scarce."""
-    (function,) = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
-    lines, docstring = source.split("\n"), function.body[0]
-    if ast.get_docstring(function):
-        del lines[docstring.lineno - 1 : docstring.end_lineno]
-    return "\n".join(lines)
 
 
 def function_from(text: str, name: str, scope: Mapping[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 from kfp import dsl
@@ -14,7 +13,6 @@ from trainpool.compiler import registry_rules as rules
 from trainpool.compiler.registering import PAIR_STEP
 from trainpool.components import builder
 from trainpool.errors import InputError
-from trainpool.packaging.comments import without_comments
 
 # MLflow's client writes to a bucket itself, unless its server does that for it.
 _PACKAGES = {
@@ -22,7 +20,7 @@ _PACKAGES = {
     "vertex": ["google-auth", "requests"],
     "kubeflow": ["requests"],
 }
-_OF_ALL = [package for each in _PACKAGES.values() for package in each]
+_OF_ALL = list(dict.fromkeys(package for each in _PACKAGES.values() for package in each))
 # kfp.local refuses a command that lacks the name in the comment.
 _PAIR = """\
 import json,math,os,sys # kfp.dsl.executor_main
@@ -93,28 +91,26 @@ def register(
     return step.run(inputs)
 
 
-def _component(function: Any, name: str, modules: list[str], packages: list[str]) -> Any:
+def _component(function: Any, name: str, modules: list[str], **options: Any) -> Any:
     files = builder.own_modules(*modules, without=["registry/preflight.py"])
-    files["trainpool/compiler/__init__.py"] = b""
-    text = without_comments(Path(rules.__file__).read_text(encoding="utf-8"))
-    files["trainpool/compiler/registry_rules.py"] = text.encode()
-    options: Any = {"base_image": builder.PYTHON_IMAGE, "packages_to_install": packages}
+    files |= builder.other_module(rules)
+    options["base_image"] = builder.PYTHON_IMAGE
     made = builder.make_component(function, name, files, code=name, **options)
     made.component_spec.implementation.container.env = {rules.STEP: name}
     return made
 
 
 @functools.cache
-def _registering(registry: str | None) -> Any:
+def _registering(registry: str) -> Any:
     """With only that registry's client, so that a local run needs no other."""
-    packages = _PACKAGES.get(registry or "", list(dict.fromkeys(_OF_ALL)))
-    return _component(register, rules.REGISTER, ["registry"], packages)
+    packages = _PACKAGES.get(registry, _OF_ALL)
+    return _component(register, rules.REGISTER, ["registry"], packages_to_install=packages)
 
 
 class _RegisterModel(PythonComponent):
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         registry = inputs.get("registry")
-        own = _registering(registry if isinstance(registry, str) else None)
+        own = _registering(registry if isinstance(registry, str) else "")
         # KFP takes no `threshold=1` for a float.
         inputs |= {
             n: float(inputs[n]) for n in ("score", "threshold") if type(inputs.get(n)) is int
@@ -177,6 +173,8 @@ def _pairing(kind: type) -> Callable[..., Any]:
     return made  # type: ignore[no-any-return]
 
 
-_picking = _component(pick, rules.PICK, ["registry/__init__", "registry/picking"], [])
+_picking = _component(
+    pick, rules.PICK, ["registry/__init__", "registry/picking"], hides_frameworks=True
+)
 pick_best = _PickBest(_picking.component_spec, pick)
-register_model = _RegisterModel(_registering(None).component_spec, register)
+register_model = _RegisterModel(_registering("").component_spec, register)

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from trainpool.components import builder
-from trainpool.components.script_runner import PATHS, PLACEHOLDER, SIZES
+from trainpool.components.script_runner import PATHS, SIZES, placed_in
 from trainpool.errors import InputError, did_you_mean, listing
 from trainpool.packaging import archive, credentials, sources
-from trainpool.packaging.comments import without_comments
 from trainpool.packaging.project import Packed
 from trainpool.runtime.step import log_files
 from trainpool.runtime.step.project import SCRIPT, ArchiveRef
@@ -92,7 +91,7 @@ def script_component(
         raise InputError('args: give a list, such as ["--out", "{model}"].')
     words = [str(arg) for arg in args]
     _refuse_credentials(words)
-    used = {found[2] for word in words for found in PLACEHOLDER.finditer(word) if found[2]}
+    used = placed_in(words)
     known = [*PATHS, *SIZES, *parameters, *artifacts]
     for unknown in sorted(used - set(known)):
         raise InputError(
@@ -119,13 +118,10 @@ def script_component(
         "inputs": list(artifacts),
         "outputs": numbers,
         "booleans": spelled,
-        "placed": sorted(used),
-        "is_given_model": "model" in used,
         "require_model": bool(require_model),
     }
-    shared = without_comments(Path(log_files.__file__).read_text(encoding="utf-8"))
     files = {
-        "trainpool/runtime/step/log_files.py": shared.encode(),
+        **builder.other_module(log_files),
         **builder.own_modules("file_endings", "script_flags", "script_runner"),
         **builder.requirement_files(requirements, own),
         "script.json": json.dumps(call).encode(),
@@ -139,6 +135,7 @@ def script_component(
         code=[*code, spelled] if spelled else code,
         more=[packed] if packed else [],
         settings={"has_files_output": True, "args": words, "require_model": require_model},
+        hides_frameworks=True,  # The script has a process of its own.
         base_image=base_image,
         packages_to_install=list(packages_to_install),
     )

@@ -4,8 +4,35 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+
+def spellings(
+    values: Mapping[str, Any], placed: set[str], folder: Path, script: str
+) -> dict[str, list[str]]:
+    """To pass nothing would leave the script its own default, and to `bool` any text is true."""
+    spelled, own = {}, [folder / script]
+    for name, value in values.items():
+        if value == [] and name not in placed and _has_items_by_default(name, own):
+            spelled[name] = ["", f"--{name}"]
+        if value is not False:
+            continue
+        others = folder.rglob("*.py") if folder != Path("/") else ()
+        found = false_as(name, own) or false_as(name, others)
+        if name in placed and "bool" not in found:
+            continue
+        if len(found) != 1 or found & {"?", "bool"}:
+            sys.exit(
+                f"{name} is False, and nothing shows how the script takes that. Give "
+                f'script_component its texts for True and for False, such as booleans={{"{name}": '
+                f'("--{name}", "--no-{name}")}} or ("--{name}=True", "--{name}=False"). The second '
+                'is "" if False is the default, or for argparse\'s type=bool.'
+            )
+        spelled[name] = ["", found.pop()]
+    return spelled
 
 
 def false_as(name: str, files: Iterable[Path]) -> set[str]:
@@ -24,8 +51,7 @@ def false_as(name: str, files: Iterable[Path]) -> set[str]:
     return found
 
 
-def has_items_by_default(name: str, files: Iterable[Path]) -> bool:
-    """Then to pass no flag for an empty list would leave the script those items."""
+def _has_items_by_default(name: str, files: Iterable[Path]) -> bool:
     flags = _flags(name)
     return any(
         option.arg == "default" and ast.unparse(option.value) not in ("None", "[]", "()")

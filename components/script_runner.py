@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from trainpool.components.file_endings import with_ending
-from trainpool.components.script_flags import false_as, has_items_by_default
+from trainpool.components.script_flags import spellings
 from trainpool.runtime.step.log_files import has_more_than_logs
 
 # `{{name}}` is the text `{name}`.
@@ -45,10 +45,9 @@ def run(inputs: Mapping[str, Any]) -> tuple[float, ...] | None:
     values.update(
         {name: int(values[name]) for name, kind in call["types"].items() if kind == "int"}
     )
-    booleans = {**_for_false(call, values, start, folder), **call["booleans"]}
-    for name in (n for n, value in values.items() if value == [] and n not in call["placed"]):
-        if has_items_by_default(name, [(folder or Path()) / start[-1]]):
-            booleans[name] = ["", f"--{name}"]
+    placed = placed_in(call["args"])
+    unspelled = {name: value for name, value in values.items() if name not in call["booleans"]}
+    booleans = {**spellings(unspelled, placed, folder or Path.cwd(), start[-1]), **call["booleans"]}
     model, files = (Path(inputs[name].path).absolute() for name in ("model", "files"))
     for output in (model, files):
         output.mkdir(parents=True, exist_ok=True)
@@ -60,7 +59,7 @@ def run(inputs: Mapping[str, Any]) -> tuple[float, ...] | None:
             "checkpoints": os.environ.get(PATHS["checkpoints"], ""),
         }
         env = {**os.environ, **{PATHS[name]: path for name, path in paths.items() if path}}
-        if "checkpoints" in call["placed"] and not paths["checkpoints"]:
+        if "checkpoints" in placed and not paths["checkpoints"]:
             # New for each attempt: where replicas share no disk, only some ranks would resume.
             attempt = env.get("TORCHELASTIC_RESTART_COUNT", "0")
             paths["checkpoints"] = f"{files}/checkpoints-attempt-{attempt}"
@@ -79,7 +78,7 @@ def run(inputs: Mapping[str, Any]) -> tuple[float, ...] | None:
             candidates = [Path(paths["metrics"]), *(model / name for name in _METRICS_FILES)]
             _log_metrics(candidates, inputs["metrics"], inputs["files"].path)
     if not has_more_than_logs(model):
-        _say_empty(call["is_given_model"], call["require_model"])
+        _say_empty("model" in placed, call["require_model"])
     found, wanted = inputs["metrics"].metadata, call["outputs"] if is_first else {}
     return tuple(_number(name, kind, found) for name, kind in wanted.items()) or None
 
@@ -105,27 +104,6 @@ def _number(name: str, kind: str, metrics: Mapping[str, Any]) -> float:
     if kind == "int" and value % 1:
         sys.exit(f"outputs: the metric {name} is {value}, which is no int. Declare it as float.")
     return int(value) if kind == "int" else float(value)
-
-
-def _for_false(
-    call: Mapping[str, Any], values: Mapping[str, Any], start: list[str], folder: Path | None
-) -> dict[str, list[str]]:
-    """To pass nothing would leave the script its own default, and to `bool` any text is true."""
-    spelled, folder = {}, folder or Path.cwd()
-    for name in (n for n, value in values.items() if value is False and n not in call["booleans"]):
-        others = folder.rglob("*.py") if folder != Path("/") else ()
-        found = false_as(name, [folder / start[-1]]) or false_as(name, others)
-        if name in call["placed"] and "bool" not in found:
-            continue
-        if len(found) != 1 or found & {"?", "bool"}:
-            sys.exit(
-                f"{name} is False, and nothing shows how the script takes that. Give "
-                f'script_component its texts for True and for False, such as booleans={{"{name}": '
-                f'("--{name}", "--no-{name}")}} or ("--{name}=True", "--{name}=False"). The second '
-                'is "" if False is the default, or for argparse\'s type=bool.'
-            )
-        spelled[name] = ["", found.pop()]
-    return spelled
 
 
 def _say_empty(is_given: bool, is_required: bool) -> None:
@@ -155,6 +133,11 @@ def _locate(start: list[str], own: str | None, unpacked: Path) -> tuple[list[str
     return [str(next(same, script))], None
 
 
+def placed_in(args: list[str]) -> set[str]:
+    """The names of their placeholders."""
+    return {found[2] for arg in args for found in PLACEHOLDER.finditer(arg) if found[2]}
+
+
 def arguments(
     args: list[str],
     values: Mapping[str, Any],
@@ -169,9 +152,9 @@ def arguments(
         whole = spelled[name].split() if name in spelled else known.get(name)
         filled = PLACEHOLDER.sub(lambda found: found[1] or _text(known[found[2]]), arg)
         result += list(map(_text, whole)) if isinstance(whole, list) else [filled]
-    used = {found[2] for arg in args for found in PLACEHOLDER.finditer(arg)}
+    placed = placed_in(args)
     for name, value in values.items():
-        if name in used:
+        if name in placed:
             continue
         if name in spelled:
             result += spelled[name].split()

@@ -16,6 +16,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
+
 from trainpool.errors import InputError
 from trainpool.packaging import archive, project, sources
 from trainpool.packaging.project import Packed
@@ -53,7 +55,7 @@ class UserModules:
     """Modules that are not Python's, not installed from an index, and not listed to install."""
 
     def __init__(self, packages: Collection[str], exclude: list[str], include: list[str]) -> None:
-        self._packages = {_folded(re.split(r"[^\w.-]", name)[0]) for name in packages}
+        self._packages = {canonicalize_name(re.split(r"[^\w.-]", name)[0]) for name in packages}
         self._exclude, self._include = exclude, include
         self._file = functools.cache(self._find_file)
         self._imports = functools.cache(self._read_imports)
@@ -63,7 +65,7 @@ class UserModules:
 
     def is_listed(self, module: str) -> bool:
         top = module.partition(".")[0]
-        return _folded(top) in self._packages or _built_here().get(top) in self._packages
+        return not self._packages.isdisjoint([canonicalize_name(top), _built_here().get(top)])
 
     def is_pipeline(self, module: str) -> bool:
         return any(self._reaching([module], PIPELINE_LIBRARIES))
@@ -182,10 +184,6 @@ def _within(top: str, patterns: list[str]) -> list[str]:
     return [each[1] + each[2] for each in found if each]
 
 
-def _folded(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 @functools.cache
 def _installed() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
@@ -201,5 +199,5 @@ def _built_here() -> dict[str, str]:
         if "dir_info" in json.loads(each.read_text("direct_url.json") or "{}"):
             tops = [file.parts[0].removesuffix(".py") for file in each.files or []]
             tops += (each.read_text("top_level.txt") or "").split()
-            found |= dict.fromkeys(tops, _folded(each.name))
+            found |= dict.fromkeys(tops, canonicalize_name(each.name))
     return found

@@ -7,11 +7,15 @@ import functools
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainpool.compiler.registry_rules import Refusal
+
+# Of a fact's name, where a registry keeps it among the user's own.
+PREFIX = "trainpool."
 
 
 @dataclass
@@ -45,7 +49,10 @@ class Request:
         if top.is_file():
             return {top.name: top}
         nested = (Path(at, n) for at, _, names in os.walk(top, followlinks=True) for n in names)
-        return {path.relative_to(top).as_posix(): path for path in sorted(nested)}
+        found = {path.relative_to(top).as_posix(): path for path in sorted(nested)}
+        for path in (path for path in found.values() if not path.exists()):
+            raise Refusal(f"model: {path} is a link to nothing. Put the file itself in its place.")
+        return found
 
     @functools.cached_property
     def key(self) -> str:
@@ -65,9 +72,9 @@ class Version:
     # Later versions have higher ones.
     number: int
     name: str
-    facts: dict[str, str]
+    facts: dict[str, str] = field(compare=False)
     # False where a step died between the writes that make it.
-    is_whole: bool = True
+    is_whole: bool = field(default=True, compare=False)
 
 
 class Registry(abc.ABC):
@@ -80,24 +87,25 @@ class Registry(abc.ABC):
         self.request = request
 
     @abc.abstractmethod
-    def versions(self) -> list[Version]: ...
-
-    @abc.abstractmethod
-    def holder(self, alias: str) -> str | None:
-        """The name of the version that has it."""
+    def read(self) -> tuple[str | None, list[Version]]:
+        """The name of the version that has the request's alias, and then all the versions."""
 
     @abc.abstractmethod
     def add(self, facts: dict[str, str]) -> Version:
         """Never sends the write twice: one whose answer is lost may have been made."""
 
     @abc.abstractmethod
-    def set_alias(self, alias: str, version: Version) -> None: ...
+    def set_alias(self, version: Version) -> None: ...
 
     @abc.abstractmethod
     def set_fact(self, version: Version, name: str, value: str) -> None: ...
 
     def finish(self, version: Version) -> None:  # noqa: B027
         """Do what follows the write that makes a version, unless it is done."""
+
+
+def facts_in(found: Mapping[str, str]) -> dict[str, str]:
+    return {name.removeprefix(PREFIX): v for name, v in found.items() if name.startswith(PREFIX)}
 
 
 def warn(text: str) -> None:

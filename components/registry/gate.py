@@ -36,34 +36,32 @@ def under_threshold(request: Request) -> str:
 def register(registry: Registry) -> Outcome:
     request = registry.request
     # Before the holder is read, so that a version which is settled here has had its turn by then.
-    before = registry.versions()
+    _, before = registry.read()
     own = next((each for each in before if each.facts.get("key") == request.key), None)
     if own is None:
-        holder = current_holder(registry)
-        if holder and request.score is not None:
-            held = merit(registry, holder)
-            if _signed(request.score, request.goal) <= held:
-                return Outcome(why_not=f"its score {request.score} {_loses(request, holder)}")
-        elif holder and not (holder.facts.get("key") and "score" not in holder.facts):
-            raise Refusal(
-                f"score: version {holder.name} has the alias {request.alias}, and nothing shows "
-                "that this model is better. Pass `score`."
-            )
+        holder = look(registry)[0] if request.alias else None
+        if why_not := holder and _loses_to(registry, holder):
+            return Outcome(why_not=why_not)
         own = registry.add(_facts(request, before))
     registry.finish(own)
     if not request.alias:
         return Outcome(own.name)
-    holder = current_holder(registry)
-    if "settled" not in own.facts or (holder and holder.name == own.name):
+    holder, _ = look(registry)
+    if "settled" not in own.facts or holder == own:
         holder = _settle(registry, own)
-    if holder and holder.name == own.name:
+    if holder == own:
         return Outcome(own.name)
     who = f"version {holder.name} has it now" if holder else "it was taken off"
     return Outcome(own.name, f"it is version {own.name}, without the alias {request.alias}: {who}.")
 
 
-def current_holder(registry: Registry) -> Version | None:
-    return _holder_and_versions(registry)[0] if registry.request.alias else None
+def look(registry: Registry) -> tuple[Version | None, list[Version]]:
+    """The version that has the alias, and all of them."""
+    alias, (name, versions) = registry.request.alias, registry.read()
+    holder = next((each for each in versions if each.name == name), None)
+    if name and not holder:
+        raise Refusal(f"alias: {alias} names version {name}, which does not exist. Remove it.")
+    return holder, versions
 
 
 def merit(registry: Registry, version: Version) -> float:
@@ -86,24 +84,25 @@ def merit(registry: Registry, version: Version) -> float:
     return _signed(score, goal)
 
 
-def _holder_and_versions(registry: Registry) -> tuple[Version | None, list[Version]]:
-    alias = registry.request.alias
-    name, versions = registry.holder(alias), registry.versions()
-    holder = next((each for each in versions if each.name == name), None)
-    if name and not holder:
-        raise Refusal(f"alias: {alias} names version {name}, which does not exist. Remove it.")
-    return holder, versions
-
-
 def _signed(score: float, goal: str) -> float:
     return score if goal == "max" else -score
 
 
-def _loses(request: Request, holder: Version) -> str:
-    return (
-        f"does not beat the {holder.facts['score']} of version {holder.name}, which has the alias "
-        f"{request.alias}."
-    )
+def _loses_to(registry: Registry, holder: Version) -> str:
+    """Why the new model does not take the alias, or nothing."""
+    request = registry.request
+    if request.score is None:
+        if not holder.facts.get("key") or "score" in holder.facts:
+            raise Refusal(
+                f"score: version {holder.name} has the alias {request.alias}, and nothing shows "
+                "that this model is better. Pass `score`."
+            )
+    elif _signed(request.score, request.goal) <= merit(registry, holder):
+        return (
+            f"its score {request.score} does not beat the {holder.facts['score']} of version "
+            f"{holder.name}, which has the alias {request.alias}."
+        )
+    return ""
 
 
 def _facts(request: Request, before: list[Version]) -> dict[str, str]:
@@ -135,18 +134,18 @@ def _settle(registry: Registry, own: Version) -> Version:
         return merit(registry, version), -version.number
 
     for _ in range(_MOST_MOVES):
-        holder, versions = _holder_and_versions(registry)
+        holder, versions = look(registry)
         rivals = _rivals(request, versions, int(own.facts["since"]))
         # Another run's version counts only if it can be served, and compared.
         goal = own.facts.get("goal")
         able = [each for each in rivals if each.is_whole and each.facts.get("goal") == goal]
         best = max([*([holder] if holder else []), *able, own], key=rank)
-        if holder and best.name == holder.name:
+        if best == holder:
             # The others too: one whose run has died would else count as under way for ever.
             for each in (each for each in able if "settled" not in each.facts):
                 registry.set_fact(each, "settled", "true")
-            return holder
-        registry.set_alias(request.alias, best)
+            return best
+        registry.set_alias(best)
     raise Refusal(
         f"alias: {request.alias} keeps moving, and may not be on the best version. See what else "
         "sets it, and retry."

@@ -13,10 +13,10 @@ import requests
 
 from trainpool.compiler.registry_rules import Refusal
 
-from .base import Registry, Request, Version, failure, warn
+from .base import PREFIX, Registry, Request, Version, facts_in, failure, warn
 from .rest import Api
 
-_TITLE, _PREFIX = "Kubeflow's registry", "trainpool."
+_TITLE = "Kubeflow's registry"
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # In the run's own namespace, or else in Kubeflow's.
 _SERVICES = ("model-registry-service", "model-registry-service.kubeflow")
@@ -51,32 +51,30 @@ def _in_cluster() -> str:
 
 
 class _Kubeflow(Registry):
-    scoring = f"Give that version the property {_PREFIX}score"
+    scoring = f"Give that version the property {PREFIX}score"
 
     def __init__(self, request: Request, api: Api) -> None:
         super().__init__(request)
-        self._api = api
+        self._api, self._alias = api, f"alias.{request.alias}"
 
-    def versions(self) -> list[Version]:
+    def read(self) -> tuple[str | None, list[Version]]:
         if not (model := self._model()):
-            return []
+            return None, []
         path = f"registered_models/{model['id']}/versions"
-        return list(map(self._version, self._api.pages(path, "items", "nextPageToken")))
-
-    def holder(self, alias: str) -> str | None:
-        return _values(self._model() or {}).get(f"alias.{alias}")
+        listed = self._api.pages(path, "items", "nextPageToken")
+        return _values(model).get(self._alias), list(map(self._version, listed))
 
     def add(self, facts: dict[str, str]) -> Version:
         request, api = self.request, self._api
         if not self._model():
             api.call("POST", "registered_models", {"name": request.name}, [409])
         values: dict[str, Any] = {**request.metrics, "serving_image": request.serving_image or None}
-        values |= {_PREFIX + name: value for name, value in facts.items()}
-        values[f"{_PREFIX}score"] = request.score
+        values |= {PREFIX + name: value for name, value in facts.items()}
+        values[f"{PREFIX}score"] = request.score
         body = {"registeredModelId": self._model()["id"], "customProperties": _properties(values)}
         # The server refuses a name twice, so two runs cannot get one number.
         for _ in range(_MOST_CLASHES):
-            numbers = [int(each.name) for each in self.versions() if each.name.isdecimal()]
+            numbers = [int(each.name) for each in self.read()[1] if each.name.isdecimal()]
             name = str(max(numbers, default=0) + 1)
             if made := api.call("POST", "model_versions", {**body, "name": name}, [409]):
                 return self._version(made)
@@ -95,20 +93,17 @@ class _Kubeflow(Registry):
         if isinstance(framework := request.model.metadata.get("framework"), str):
             artifact["modelFormatName"] = {"transformers": "huggingface"}.get(framework, framework)
         if request.origin.get("platform") == "kubeflow":
-            artifact |= {"modelSourceKind": "kfp", "modelSourceClass": "pipelinerun"}
-            artifact |= {
-                "modelSourceId": request.run,
-                "modelSourceName": request.origin["pipeline"],
-            }
+            artifact.update(modelSourceKind="kfp", modelSourceClass="pipelinerun")
+            artifact.update(modelSourceId=request.run, modelSourceName=request.origin["pipeline"])
             with contextlib.suppress(OSError):
                 artifact["modelSourceGroup"] = (_ACCOUNT / "namespace").read_text().strip()
         self._api.call("POST", f"model_versions/{version.number}/artifacts", artifact)
 
-    def set_alias(self, alias: str, version: Version) -> None:
-        self._set(f"registered_models/{self._model()['id']}", f"alias.{alias}", version.name)
+    def set_alias(self, version: Version) -> None:
+        self._set(f"registered_models/{self._model()['id']}", self._alias, version.name)
 
     def set_fact(self, version: Version, name: str, value: str) -> None:
-        self._set(f"model_versions/{version.number}", _PREFIX + name, value)
+        self._set(f"model_versions/{version.number}", PREFIX + name, value)
 
     def _set(self, path: str, name: str, value: str) -> None:
         """The server replaces all of the properties."""
@@ -122,8 +117,7 @@ class _Kubeflow(Registry):
         return bool(self._api.call("GET", f"model_versions/{number}/artifacts").get("items"))
 
     def _version(self, found: Mapping[str, Any]) -> Version:
-        own = ((name, value) for name, value in _values(found).items() if name.startswith(_PREFIX))
-        facts, number = {name.removeprefix(_PREFIX): value for name, value in own}, int(found["id"])
+        facts, number = facts_in(_values(found)), int(found["id"])
         is_under_way = "since" in facts and "settled" not in facts
         return Version(number, found["name"], facts, not is_under_way or self._has_artifact(number))
 

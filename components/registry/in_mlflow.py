@@ -16,9 +16,9 @@ from urllib.parse import urlparse
 from trainpool.compiler.registry_rules import Refusal, check_mlflow_address
 
 from . import mlflow_format
-from .base import Registry, Request, Version, failure
+from .base import PREFIX, Registry, Request, Version, facts_in, failure
 
-_PREFIX, _RETRIES = "trainpool.", "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 # A metric's name must also be a plain path.
 _NOT_IN_A_NAME = re.compile(r"[^\w./ -]|(?<![^/])[./]|/$")
 # MLflow's own patience is many minutes.
@@ -76,7 +76,7 @@ def _unless(code: str) -> Iterator[None]:
 
 
 class _Mlflow(Registry):
-    scoring = f"Give that version the tag {_PREFIX}score"
+    scoring = f"Give that version the tag {PREFIX}score"
 
     def __init__(self, request: Request, address: str) -> None:
         from mlflow import MlflowClient
@@ -86,23 +86,20 @@ class _Mlflow(Registry):
         # An address that is given must not lose to MLFLOW_REGISTRY_URI.
         self._client: Any = MlflowClient(address, request.address or None)
 
-    def versions(self) -> list[Version]:
-        found, token = list[Any](), None
+    def read(self) -> tuple[str | None, list[Version]]:
+        holder, found, token = None, list[Any](), None
+        if alias := self.request.alias:
+            with _unless("RESOURCE_DOES_NOT_EXIST"):
+                holder = self._client.get_registered_model(self._name).aliases.get(alias)
         while True:
             page = self._client.search_model_versions(f'name = "{self._name}"', page_token=token)
             found += page
             if not (token := page.token):
-                return sorted(map(_version, found), key=lambda each: each.number)
-
-    def holder(self, alias: str) -> str | None:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
-            number = self._client.get_registered_model(self._name).aliases.get(alias)
-            return str(number) if number else None
-        return None
+                return holder and str(holder), sorted(map(_version, found), key=lambda v: v.number)
 
     def add(self, facts: dict[str, str]) -> Version:
         client, request = self._client, self.request
-        tags = {_PREFIX + name: value for name, value in facts.items()}
+        tags = {PREFIX + name: value for name, value in facts.items()}
         with tempfile.TemporaryDirectory() as scratch:
             files, inside = mlflow_format.arranged(request, Path(scratch))
             run = self._run(tags)
@@ -119,11 +116,11 @@ class _Mlflow(Registry):
         with with_variables({_RETRIES: "0"}):
             return _version(client.create_model_version(self._name, source, run.run_id, tags))
 
-    def set_alias(self, alias: str, version: Version) -> None:
-        self._client.set_registered_model_alias(self._name, alias, version.name)
+    def set_alias(self, version: Version) -> None:
+        self._client.set_registered_model_alias(self._name, self.request.alias, version.name)
 
     def set_fact(self, version: Version, name: str, value: str) -> None:
-        self._client.set_model_version_tag(self._name, version.name, _PREFIX + name, value)
+        self._client.set_model_version_tag(self._name, version.name, PREFIX + name, value)
 
     def _run(self, tags: dict[str, str]) -> Any:
         """That of an earlier try, if there was one."""
@@ -134,7 +131,7 @@ class _Mlflow(Registry):
                 with _unless("RESOURCE_ALREADY_EXISTS"):
                     client.create_experiment(name)
             place = client.get_experiment_by_name(name).experiment_id
-        if earlier := client.search_runs([place], f"tags.`{_PREFIX}key` = '{request.key}'"):
+        if earlier := client.search_runs([place], f"tags.`{PREFIX}key` = '{request.key}'"):
             return earlier[0].info
         if commit := request.origin.get("commit"):
             tags = {**tags, "mlflow.source.git.commit": commit}
@@ -163,5 +160,4 @@ class _Mlflow(Registry):
 
 
 def _version(found: Any) -> Version:
-    own = {k.removeprefix(_PREFIX): v for k, v in found.tags.items() if k.startswith(_PREFIX)}
-    return Version(int(found.version), str(found.version), own)
+    return Version(int(found.version), str(found.version), facts_in(found.tags))

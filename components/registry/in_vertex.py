@@ -61,15 +61,10 @@ class _Vertex(Registry):
                 if "UploadModel" in operation.get("metadata", {}).get("@type", ""):
                     self._ended(operation)
 
-    def versions(self) -> list[Version]:
-        return [
-            Version(int(each["versionId"]), each["versionId"], _facts(each))
-            for each in self._listed()
-        ]
-
-    def holder(self, alias: str) -> str | None:
-        holders = (each for each in self._listed() if alias in each.get("versionAliases", []))
-        return next((str(each["versionId"]) for each in holders), None)
+    def read(self) -> tuple[str | None, list[Version]]:
+        listed = list(self._api.pages(f"{self._model}:listVersions", "models", "pageToken", [404]))
+        holders = (each for each in listed if self.request.alias in each.get("versionAliases", []))
+        return next((each["versionId"] for each in holders), None), list(map(_version, listed))
 
     def add(self, facts: dict[str, str]) -> Version:
         request = self.request
@@ -86,7 +81,7 @@ class _Vertex(Registry):
         if run[4:5] == ["pipelineJobs"] and not request.address.partition("projects/")[2]:
             model["pipelineJob"] = request.run
         # Another run may create the model first.
-        first = [] if self._listed() else [({"modelId": request.name}, [409])]
+        first = [] if self.read()[1] else [({"modelId": request.name}, [409])]
         for where, unless in [*first, ({"parentModel": self._model}, [])]:
             path, body = f"{self._parent}/models:upload", {**where, "model": model}
             if operation := self._api.call("POST", path, body, unless):
@@ -99,9 +94,9 @@ class _Vertex(Registry):
         remedy = "Check `serving_image`, and that Vertex AI's service agent may read the files."
         raise failure(_TITLE, self._model, ended["error"].get("message"), remedy)
 
-    def set_alias(self, alias: str, version: Version) -> None:
+    def set_alias(self, version: Version) -> None:
         path = f"{self._model}@{version.name}:mergeVersionAliases"
-        self._api.call("POST", path, {"versionAliases": [alias]})
+        self._api.call("POST", path, {"versionAliases": [self.request.alias]})
 
     def set_fact(self, version: Version, name: str, value: str) -> None:
         path = f"{self._model}@{version.name}"
@@ -109,9 +104,6 @@ class _Vertex(Registry):
         text = json.dumps({**_described(found), name: value})
         body = {"displayName": found["displayName"], "versionDescription": text}
         self._api.call("PATCH", path, body, updateMask="versionDescription")
-
-    def _listed(self) -> list[Any]:
-        return list(self._api.pages(f"{self._model}:listVersions", "models", "pageToken", [404]))
 
     def _ended(self, operation: Any) -> Any:
         started = time.monotonic()
@@ -154,5 +146,6 @@ def _described(version: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _facts(version: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(value) for name, value in _described(version).items()}
+def _version(found: Mapping[str, Any]) -> Version:
+    facts = {name: str(value) for name, value in _described(found).items()}
+    return Version(int(found["versionId"]), found["versionId"], facts)

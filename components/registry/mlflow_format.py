@@ -128,11 +128,8 @@ def _base_of(adapter: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any],
         )
     # transformers would take the base's newest revision.
     pinned = {"source_model_name": name, "source_model_revision": revision, "peft_adaptor": "."}
-    return {
-        **pinned,
-        "tokenizer_name": name,
-        "tokenizer_revision": revision,
-    } if revision else {}, {}
+    pinned |= {"tokenizer_name": name, "tokenizer_revision": revision}
+    return (pinned if revision else {}), {}
 
 
 def _download(uri: str, folder: Path) -> Path:
@@ -152,10 +149,9 @@ def _download(uri: str, folder: Path) -> Path:
 
 def _one_file(files: Files) -> _Format | None:
     """Of several, as with a scaler beside a classifier, none is the whole model."""
-    found = [each for name, path in files.items() if "/" not in name and (each := _file(path))]
-    pickles = [name for name in files if name.endswith((".pkl", ".pickle", ".joblib"))]
-    others = [name for name in pickles if name not in str(found)]
-    return found[0] if len(found) == 1 and not others else None
+    found = {name: own for name, path in files.items() if "/" not in name and (own := _file(path))}
+    pickles = {name for name in files if name.endswith((".pkl", ".pickle", ".joblib"))}
+    return found.popitem()[1] if len(found) == 1 and pickles <= found.keys() else None
 
 
 def _file(path: Path) -> _Format | None:

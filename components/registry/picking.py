@@ -14,13 +14,13 @@ from trainpool.compiler.registry_rules import Refusal, check_goal, is_finite
 def run(models: list[Any] | None, scores: Any, goal: str, output: Any) -> tuple[float, int]:
     try:
         check_goal(goal)
-        pairs = _pairs(models or [], _flat(scores))
-        index = _best([score for _, score in pairs], goal)
-        best, score = pairs[index]
+        models, scores = _matched(models or [], _flat(scores))
+        index = _best(scores, goal)
+        best, score = models[index], scores[index]
         _copy(best, output)
     except (Refusal, OSError) as refusal:
         sys.exit(str(refusal))
-    print(f"The best of {len(pairs)} is number {index}, with the score {score}: {best.uri}")
+    print(f"The best of {len(scores)} is number {index}, with the score {score}: {best.uri}")
     return float(score), index
 
 
@@ -32,7 +32,8 @@ def _flat(scores: Any) -> list[Any]:
     return _flat(json.loads(scores)) if is_encoded else [scores]
 
 
-def _pairs(models: list[Any], scores: list[Any]) -> list[tuple[Any, Any]]:
+def _matched(models: list[Any], scores: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The models in the order of their scores, and those as numbers."""
     if not models:
         raise Refusal("models: the sweep is empty. Give its loop at least one item.")
     if len(models) != len(scores):
@@ -40,11 +41,11 @@ def _pairs(models: list[Any], scores: list[Any]) -> list[tuple[Any, Any]]:
             f"there are {len(models)} models and {len(scores)} scores. Give one for each."
         )
     if not all(isinstance(each, dict) and "model" in each for each in scores):
-        return list(zip(models, scores, strict=True))
+        return models, scores
     by_uri = {model.uri: model for model in models}
     if sorted(model.uri for model in models) != sorted(each["model"] for each in scores):
         raise Refusal("the models are not those that were scored. Run again with caching off.")
-    return [(by_uri[each["model"]], each["score"]) for each in scores]
+    return [by_uri[each["model"]] for each in scores], [each["score"] for each in scores]
 
 
 def _best(scores: list[Any], goal: str) -> int:
@@ -73,4 +74,5 @@ def _copy(best: Any, output: Any) -> None:
         shutil.copyfile(best.path, output.path)
     else:
         raise Refusal(f"the best model has no files at {best.uri}. Save it at its output's path.")
-    output.metadata.update({k: v for k, v in best.metadata.items() if k != "_kfp_workspace"})
+    # KFP's own keys say where the original is, and that a preview lies beside it.
+    output.metadata.update({k: v for k, v in best.metadata.items() if not k.startswith("_kfp_")})

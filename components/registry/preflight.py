@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 from trainpool.compiler import registering, registry_rules
 from trainpool.compiler.registry_rules import Refusal
 from trainpool.errors import InputError
-from trainpool.ir import mark
 from trainpool.ir.pipeline import Json, Pipeline, Task
 from trainpool.runtime.errors import Problem
 from trainpool.runtime.step import install
@@ -41,7 +40,7 @@ def _ask(task: Task, inputs: Json) -> None:
         return
     registry_rules.check(inputs, "local")
     install.require(["mlflow-skinny"] if request.registry == "mlflow" else [])
-    own = _variables(task)
+    own = registering.variables_of(task)
     if not request.address and "{{$" in own.get("MLFLOW_TRACKING_URI", ""):
         return
     if found := _holder(task, request, inputs, own):
@@ -50,8 +49,8 @@ def _ask(task: Task, inputs: Json) -> None:
 
 def _ask_for_platform(task: Task, inputs: Json) -> None:
     """The step may have a route or a token that this machine lacks, so only an answer counts."""
-    own = _variables(task).get("MLFLOW_TRACKING_URI", "") if inputs["registry"] == "mlflow" else ""
-    address = inputs["address"] or own
+    own = registering.variables_of(task) if inputs["registry"] == "mlflow" else {}
+    address = inputs["address"] or own.get("MLFLOW_TRACKING_URI", "")
     if inputs["registry"] == "vertex" or not re.match("https?://", address) or "{{$" in address:
         return
     given = {"name": "unknown", **inputs, "address": address}
@@ -73,17 +72,12 @@ def _ask_for_platform(task: Task, inputs: Json) -> None:
         gate.merit(*found)
 
 
-def _variables(task: Task) -> dict[str, str]:
-    return {**task.env, **(found.plan["env"] if (found := mark.read(task)) else {})}
-
-
 def _holder(
     task: Task, request: Request, inputs: Json, variables: dict[str, str]
 ) -> tuple[Registry, Version] | None:
     """The version whose score is to be beaten."""
     haste = {name: value for name, value in _HASTE.items() if name not in os.environ}
     with with_variables({**haste, **variables}), step.connected(request) as registry:
-        registry.versions()
-        is_compared = {"name", "alias", "goal"} <= inputs.keys() and "score" in task.bound
-        holder = gate.current_holder(registry) if is_compared else None
-        return (registry, holder) if holder else None
+        holder, _ = gate.look(registry)
+    is_compared = {"name", "alias", "goal"} <= inputs.keys() and "score" in task.bound
+    return (registry, holder) if holder and is_compared else None

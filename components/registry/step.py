@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from trainpool.compiler import registry_rules as rules
@@ -42,16 +42,14 @@ def why_dry(request: Request) -> str:
     return ""
 
 
-@contextlib.contextmanager
-def connected(request: Request) -> Iterator[Registry]:
+def connected(request: Request) -> AbstractContextManager[Registry]:
     if request.registry == "mlflow":
         from .in_mlflow import connected as connect
     elif request.registry == "vertex":
         from .in_vertex import connected as connect
     else:
         from .in_kubeflow import connected as connect
-    with connect(request) as registry:
-        yield registry
+    return connect(request)
 
 
 def _outcome(request: Request) -> gate.Outcome:
@@ -100,9 +98,8 @@ def _numbers(found: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _leave_rehearsal() -> None:
     """It was given an address to write to, and so needs the credentials that it is kept from."""
-    for name, value in (
-        json.loads(os.getenv("TRAINPOOL_REHEARSAL", "{}")).get("reading", {}).items()
-    ):
+    rehearsal = json.loads(os.getenv("TRAINPOOL_REHEARSAL", "{}"))
+    for name, value in rehearsal.get("reading", {}).items():
         os.environ.pop(name, None)
         if value is not None:
             os.environ[name] = value

@@ -1,6 +1,7 @@
 """The example, and through it the training loop, checkpoints and the Vertex commands."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tests.rigs import digits, vertex_backend
 from tests.rigs.marks import repeats
 from tests.rigs.processes import ROOT, a_rank, overrides, wait_for
 from tests.rigs.processes import trainpool as command
-from trainpool.components import load_digits
+from trainpool.components import digits as example
 from trainpool.pipelines.digits import digits as pipeline
 
 pytestmark = pytest.mark.slow
@@ -65,10 +66,6 @@ def test_the_compiled_vertex_commands_and_stock_kfp_agree(stock):
     assert written["parameterValues"]["loss"] == pytest.approx(alone["loss"], abs=1e-5)
 
 
-def whole_checkpoints():
-    return sorted(path.parent for path in Path().rglob("complete.json"))
-
-
 TRAINING_ALONE = """\
 from kfp import dsl
 from trainpool.components import train_digits
@@ -79,38 +76,47 @@ def training(rows: str) -> float:
 """
 
 
-def train(replicas=2, **settings):
-    block = overrides(
-        enabled_for_node_names="train", launcher="direct", replicas=replicas, **settings
-    )
+def train(replicas, **settings):
+    settings |= {"enabled_for_node_names": "train", "launcher": "direct", "checkpoint_dir": "saved"}
+    block = overrides(replicas=replicas, **settings)
     return command("run", "training.py", "--json", f"--param=rows={Path.cwd()}/rows", *block)
 
 
-def test_killed_or_preempted_it_resumes_to_the_same_loss():
-    load_digits.python_func(dsl.Dataset(uri="rows"), dsl.Dataset(uri="unused"))
+def unbroken():
+    """The loss of one rank in this process."""
+    from trainpool.components.training.user_model import train_and_export
+
+    inputs = {
+        name: each.default for name, each in example.train_digits.component_spec.inputs.items()
+    }
+    inputs |= {"dataset": dsl.Dataset(uri="rows"), "epochs": 40}
+    inputs |= {"model": dsl.Model(uri="model"), "metrics": dsl.Metrics()}
+    functions = {"model": example.classifier, "dataset": example.read_rows}
+    return train_and_export({**functions, "loss": example.classification_loss}, inputs)
+
+
+def saved_steps():
+    return sorted(int(path.parent.name[-8:]) for path in Path("saved").rglob("complete.json"))
+
+
+def test_killed_and_then_preempted_it_resumes_to_the_same_loss():
+    example.load_digits.python_func(dsl.Dataset(uri="rows"), dsl.Dataset(uri="unused"))
     Path("training.py").write_text(TRAINING_ALONE)
-    expected = train(1, checkpoint_dir="first").ends_with(0).json["outputs"]["Output"]
-    assert [path.name[-3:] for path in whole_checkpoints()] == ["900", "920"]
-
-    killed = train(max_restarts=1)
-    wait_for(lambda: list(Path(".trainpool").rglob("complete.json")))
+    first = train(2, max_restarts=1)
+    wait_for(saved_steps)
     a_rank(1).kill()
-    assert killed.ends_with(0).json["tasks"]["train"]["restarts"] == 1
-    assert "resumed from step" in killed.stderr
-    assert killed.json["outputs"]["Output"] == pytest.approx(expected, abs=1e-5)
+    first.says("resumed from step")
+    wait_for(lambda: re.search(r"(?s)resumed from step.*step \d+/920", first.stderr))
+    first.signal(signal.SIGTERM)
+    (step,) = re.findall(r"stopped by SIGTERM; saved step (\d+)", first.ends_with(143).stderr)
+    assert first.json["tasks"]["train"]["restarts"] == 1
 
-    preempted = train(checkpoint_dir="second").says("step 1")
-    preempted.signal(signal.SIGTERM)
-    step = (
-        preempted.ends_with(143).stderr.partition("stopped by SIGTERM; saved step ")[2].split()[0]
-    )
-    (folder,) = Path("second/train").iterdir()
-    for name in ("trainpool-step-00000915", "my-step-00000001"):
-        (folder / name).mkdir()
-        (folder / name / ".metadata").write_text("half written")
-    resumed = train(checkpoint_dir="second", replicas=3).ends_with(0)
-    assert f"resumed from step {step}\n" in resumed.stderr
+    (folder,) = Path("saved/train").iterdir()
+    ours, users = folder / "trainpool-step-00000915", folder / "my-step-00000001"
+    for half_written in (ours, users):
+        half_written.mkdir()
+        (half_written / ".metadata").write_text("half written")
+    resumed, expected = train(1), unbroken()
+    assert f"resumed from step {step}\n" in resumed.ends_with(0).stderr
     assert resumed.json["outputs"]["Output"] == pytest.approx(expected, abs=1e-5)
-    assert (folder / "my-step-00000001").exists() and not (
-        folder / "trainpool-step-00000915"
-    ).exists()
+    assert saved_steps() == [900, 920] and users.exists() and not ours.exists()

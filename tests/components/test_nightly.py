@@ -24,16 +24,19 @@ def test_it_is_short():
 
 
 @pytest.mark.slow
-def test_the_second_nights_worse_model_does_not_take_the_alias(tmp_path, monkeypatch):
-    def night(rates):
-        given = [*SMALL, f"--param=rates={rates}", *overrides(launcher="direct")]
+@mlflow_server.TOGETHER
+def test_the_second_nights_worse_model_does_not_take_the_alias(request, monkeypatch):
+    def night(rates, *more):
+        given = [*SMALL, f"--param=rates={rates}", *overrides(launcher="direct"), *more]
         return trainpool("run", "pipeline.py", "-c", "dev.yaml", *given, "--json").ends_with(0).json
 
-    with mlflow_server.serving(tmp_path) as url:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
-        first, second = night([0.0, 0.0003]), night([0.000001])
-        champion = mlflow_server.client(url).get_model_version_by_alias("tickets-dev", "champion")
-        versions = mlflow_server.client(url).search_model_versions("name='tickets-dev'")
+    url = mlflow_server.shared(request)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+    # The second night's model is the worse of the first's, and need not be trained again.
+    first, second = night([0.0, 0.0003]), night([0.0], "--cache")
+    assert second["tasks"]["finetune-classifier"]["cached"]
+    champion = mlflow_server.client(url).get_model_version_by_alias("tickets-dev", "champion")
+    versions = mlflow_server.client(url).search_model_versions("name='tickets-dev'")
     best, worse = (run["tasks"]["pick-best"]["outputs"] for run in (first, second))
     assert best["index"] == 1 and best["score"] > worse["score"]
     assert (first["outputs"], second["outputs"]) == ({"Output": True}, {"Output": False})

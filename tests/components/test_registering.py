@@ -37,6 +37,18 @@ def registering(**inputs):
     return pipeline
 
 
+def register_files(**inputs):
+    """With no training before it."""
+
+    @dsl.pipeline
+    def pipeline():
+        model = dsl.importer(os.path.abspath("model"), dsl.Model).output
+        register_model(model=model, name="tickets", score=1, **inputs)
+
+    write_files("model", {"weights": "1"})
+    return trainpool.run(pipeline, {}).tasks["register-model"]
+
+
 VERTEX = {"registry": "vertex", "serving_image": "serving:1"}
 
 
@@ -108,8 +120,7 @@ def test_for_a_platform_a_registry_that_does_not_answer_here_is_not_refused(capl
 def test_for_a_platform_a_holder_that_cannot_be_compared_is_refused(caplog):
     with KubeflowRegistry() as server:
         ask_before_submitting(server.url)
-        given = {"registry": "kubeflow", "address": server.url, "alias": "best", "goal": "min"}
-        trainpool.run(registering(**given), {})
+        register_files(registry="kubeflow", address=server.url, alias="best", goal="min")
         with pytest.raises(trainpool.InputError, match="was judged with the goal min"):
             ask_before_submitting(server.url)
     assert "not checked" not in caplog.text
@@ -118,10 +129,8 @@ def test_for_a_platform_a_holder_that_cannot_be_compared_is_refused(caplog):
 @pytest.mark.slow
 def test_a_local_run_with_an_address():
     with KubeflowRegistry() as server:
-        result = trainpool.run(
-            registering(registry="kubeflow", address=server.url, threshold=1), {}
-        )
-    assert result.tasks["register-model"].outputs == {"registered": True, "version": "1"}
+        task = register_files(registry="kubeflow", address=server.url, threshold=1)
+    assert task.outputs == {"registered": True, "version": "1"}
     (version,) = server.kept["model_versions"].values()
     assert version["customProperties"]["trainpool.run"]["string_value"] == "pipeline-0001"
 
@@ -241,6 +250,13 @@ def test_which_is_best(capsys):
     assert "NaN or infinite score: 0." in capsys.readouterr().out
     assert pick([[3, float("-inf")], [2]], "min") == (2.0, 2, "best.pkl", "2")
     assert pick({"model": "0.pkl", "score": 0.0}, count=1)[:2] == (0.0, 0)
+
+
+def test_the_copy_does_not_claim_a_preview_that_lies_beside_the_original():
+    Path("0.pkl").touch()
+    best, own = dsl.Model(uri="best"), {"rate": 1, "_kfp_preview": {"storage": "sibling"}}
+    picking.run([dsl.Model(uri="0.pkl", metadata=own)], [1], "max", best)
+    assert best.metadata == {"rate": 1}
 
 
 @pytest.mark.parametrize(

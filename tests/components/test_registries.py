@@ -26,7 +26,7 @@ from trainpool.components import register_model
 from trainpool.components.registry import mlflow_format, step
 from trainpool.components.registry.base import Request
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, mlflow_server.TOGETHER]
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 RUN = f"{PARENT}/pipelineJobs/nightly-1"
 ORIGIN = {"pipeline": "nightly", "commit": COMMIT, "dirty": False}
@@ -46,10 +46,9 @@ def alone(monkeypatch):
     write_files("bucket/model", {"weights": "1", "more/notes": "2"})
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with mlflow_server.serving(tmp_path_factory.mktemp("mlflow")) as made:
-        yield made
+@pytest.fixture
+def url(request):
+    return mlflow_server.shared(request)
 
 
 @pytest.fixture
@@ -240,10 +239,12 @@ def test_a_holder_with_no_score_is_not_replaced(registry):
     [
         ({"score": float("nan")}, "score: it is nan"),
         ({"model": "gs://bucket/nothing"}, "model: gs://bucket/nothing is empty"),
+        ({"model": "gs://bucket/linked"}, "model: .*/linked/weights is a link to nothing"),
         ({}, "address: give the URL of an MLflow server"),
     ],
 )
 def test_mistakes_that_only_the_step_sees(inputs, message):
+    os.mkdir("bucket/linked"), os.symlink("gone", "bucket/linked/weights")
     with pytest.raises(SystemExit, match=message):
         register(name="a", registry="mlflow", **inputs)
 
@@ -277,7 +278,7 @@ def test_kubeflows_registry_is_found_in_the_cluster():
     host = Host("pod")
     host.hosts_file.write_text("127.0.0.1 model-registry-service.kubeflow\n")
     code = "from trainpool.components.registry import base, step\n"
-    code += "with step.connected(base.Request('a', 'kubeflow')) as found: print(found.versions())"
+    code += "with step.connected(base.Request('a', 'kubeflow')) as found: print(found.read())"
     with KubeflowRegistry(host, 8080) as server:
         Started(host.wrap([sys.executable, "-c", code]), {"no_proxy": "*"}).ends_with(0)
     assert server.seen("GET", "/registered_model")
@@ -363,6 +364,13 @@ def test_files_that_mlflow_cannot_load_come_back_whole(url, name, capsys):
     register(name=name, registry="mlflow", address=url)
     folder = Path(download(url, name))
     assert [(folder / each).read_text() for each in ("weights", "more/notes")] == ["1", "2"]
+    assert "can only be downloaded" in capsys.readouterr().out
+
+
+def test_a_pickle_beside_another_is_not_taken_for_the_whole_model(capsys):
+    write_files("model", {"model.pkl": b"\x80 a scaler", "best_model.pkl": b"\x80 sklearn.tree"})
+    request = Request("a", "mlflow", model=dsl.Model(uri="model"))
+    assert dict(mlflow_format.arranged(request, Path())[0]).keys() == request.files.keys()
     assert "can only be downloaded" in capsys.readouterr().out
 
 

@@ -26,13 +26,11 @@ class Shelf(Registry):
         super().__init__(request)
         self._state, self._turn = state, before_call
 
-    def versions(self):
+    def read(self):
         self._turn()
-        return list(self._state["versions"])
-
-    def holder(self, alias):
+        holder = self._state.get(self.request.alias)
         self._turn()
-        return self._state.get(alias)
+        return holder, list(self._state["versions"])
 
     def add(self, facts):
         self._turn()
@@ -40,9 +38,9 @@ class Shelf(Registry):
         self._state["versions"].append(Version(number, str(number), facts))
         return self._state["versions"][-1]
 
-    def set_alias(self, alias, version):
+    def set_alias(self, version):
         self._turn()
-        self._state[alias] = version.name
+        self._state[self.request.alias] = version.name
 
     def set_fact(self, version, name, value):
         self._turn()

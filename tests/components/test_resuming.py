@@ -1,5 +1,6 @@
 """A checkpoint is resumed from only by the training that it belongs to. One rank, in process."""
 
+import gc
 import itertools
 import os
 import random
@@ -43,6 +44,9 @@ def loss(network, batch):
 
 @pytest.fixture
 def train(monkeypatch, capsys):
+    # Each training collects garbage, and would go through all that earlier tests have imported.
+    gc.collect()
+    gc.freeze()
     Path("rows.txt").write_text(" ".join(str(n / 40) for n in range(40)))
     Path("base.txt").write_text("0.5")
 

@@ -88,6 +88,18 @@ def test_under_stock_kfp():
     assert os.listdir(outputs["model"].path) == ["weights"]
 
 
+def test_only_the_script_imports_torch_or_xgboost():
+    marking = "import os; open(os.environ['MARKS'], 'a').write(f'{__name__} {os.getpid()} ')"
+    script = "import os, torch; assert open(os.environ['MARKS']).read() == f'torch {os.getpid()} '"
+    write_files("own", {"torch.py": marking, "xgboost.py": marking, "a.py": script})
+    block = {
+        "tasks": {"train": {}},
+        "launcher": "direct",
+        "env": {"MARKS": os.path.abspath("marks")},
+    }
+    trainpool.run(script_component("a.py", "own"), {"distributed_training": block})
+
+
 def test_the_same_source_gives_the_same_bytes():
     trainpool.compile(script_component("echo.py", "source"), {}, "a.yaml")
     os.rename("source", "moved")

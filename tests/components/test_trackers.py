@@ -1,5 +1,6 @@
 """$TRAINPOOL_METRICS_LOG and `report_to`, read back by each tracker's own code."""
 
+import gc
 import json
 import os
 import signal
@@ -14,8 +15,7 @@ import torch
 from kfp import dsl
 
 from tests.components import tiny_models
-from tests.rigs import processes
-from tests.rigs.mlflow_server import serving
+from tests.rigs import mlflow_server, processes
 from tests.rigs.processes import overrides, wait_for
 from trainpool.components import finetune_classifier, train_digits
 from trainpool.components.training import step_sync
@@ -36,12 +36,6 @@ def offline(monkeypatch):
     folders = {f"WANDB_{kind}_DIR": os.path.abspath("home") for kind in ("CACHE", "CONFIG", "DATA")}
     for name, value in {**QUIET, **folders, "WANDB_MODE": "offline"}.items():
         monkeypatch.setenv(name, value)
-
-
-@pytest.fixture(scope="module")
-def mlflow_server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("mlflow")) as url:
-        yield url
 
 
 class Mlflow:
@@ -68,10 +62,11 @@ class Mlflow:
 
 
 @pytest.fixture
-def mlflow(mlflow_server, monkeypatch, request):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+def mlflow(monkeypatch, request):
+    url = mlflow_server.shared(request)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", request.node.name)
-    return Mlflow(mlflow_server, request.node.name)
+    return Mlflow(url, request.node.name)
 
 
 def pairs(listed):
@@ -118,6 +113,9 @@ def logged():
 @pytest.fixture
 def train(monkeypatch, capsys):
     """One rank, in this process. `at` maps a pass's number to what happens in it."""
+    # Each training collects garbage, and would go through all that earlier tests have imported.
+    gc.collect()
+    gc.freeze()
     monkeypatch.setenv("TRAINPOOL_METRICS_LOG", "log")
     monkeypatch.setenv("TRAINPOOL_SKIP_INSTALL", "1")
 
@@ -202,6 +200,7 @@ def test_a_metrics_log_that_cannot_be_written_draws_one_warning(train, monkeypat
 
 
 @slow
+@mlflow_server.TOGETHER
 def test_all_three_get_the_curves_the_settings_and_the_final_metrics(train, mlflow):
     options = {"width": 3, "api_token": SECRET}
     said = train(report_to="TensorBoard,mlflow,wandb", options=options)
@@ -234,6 +233,7 @@ def test_all_three_get_the_curves_the_settings_and_the_final_metrics(train, mlfl
 
 @slow
 @repeat
+@mlflow_server.TOGETHER
 def test_a_later_execution_goes_on_with_the_run_that_it_resumes(train, mlflow, monkeypatch):
     monkeypatch.setattr(reporting, "_HURRIED_S", processes.PATIENCE_S)
     with pytest.raises(ValueError, match="a fault"):
@@ -326,6 +326,7 @@ def test_fine_tuning_reports_its_held_out_losses(monkeypatch):
 
 @slow
 @repeat
+@mlflow_server.TOGETHER
 def test_a_classifier_reports_into_the_run_that_kfp_opened(mlflow, monkeypatch):
     from tests.components.test_classifier import ClassifierRun, save_encoder, write
 

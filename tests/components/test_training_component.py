@@ -10,6 +10,8 @@ from torch import nn
 import trainpool
 from tests.rigs.marks import repeats
 from trainpool.components import training_component
+from trainpool.components.training.recipe import BadInput
+from trainpool.components.training.user_model import train_and_export
 
 ROWS = 37
 
@@ -47,7 +49,8 @@ def sgd(parameters, learning_rate):
     return torch.optim.SGD(parameters, learning_rate, momentum=0.5)
 
 
-train = training_component(model=network, dataset=rows, loss=loss, optimizer=sgd)
+FUNCTIONS = {"model": network, "dataset": rows, "loss": loss, "optimizer": sgd}
+train = training_component(**FUNCTIONS)
 COMMON = {"epochs": 4, "global_batch_size": 12, "learning_rate": 0.05, "options": {"width": 5}}
 
 
@@ -58,6 +61,13 @@ def trained(nproc, block=None, **inputs):
 
     block = {"tasks": {"train": {}}, "nproc_per_node": nproc, "launcher": "direct", **(block or {})}
     return trainpool.run(pipeline, {"distributed_training": block}).tasks["train"].outputs
+
+
+def trained_here(**settings):
+    """On one rank, in this process."""
+    inputs = {"dataset": dsl.Dataset(uri="unused"), "eval_dataset": None}
+    inputs |= {"model": dsl.Model(uri="model"), "metrics": dsl.Metrics()}
+    return train_and_export(FUNCTIONS, inputs | COMMON | settings)
 
 
 def by_hand():
@@ -77,7 +87,7 @@ def by_hand():
 @pytest.mark.parametrize(
     ("nproc", "inputs"),
     [
-        (3, {"micro_batch_size": 3}),
+        (2, {"micro_batch_size": 4}),
         *repeats(
             (
                 2,
@@ -92,8 +102,14 @@ def by_hand():
     ],
     ids=["ddp", "fsdp"],
 )
-def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys):
+def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys, monkeypatch):
     model, expected = by_hand()
+    if "strategy" not in inputs:
+        # The ranks go on from where one rank was after three steps.
+        with monkeypatch.context() as patch:
+            patch.setenv("TRAINPOOL_CHECKPOINT_DIR", "alone")
+            trained_here(max_steps=4, checkpoint_every_steps=3, max_grad_norm=0.5)
+        inputs = {**inputs, "resume_from": os.path.abspath("alone")}
     block = {"checkpoint_dir": "saved"}
     outputs = trained(nproc, block, max_grad_norm=0.5, **inputs)
     assert outputs["loss"] == pytest.approx(expected, abs=1e-5)
@@ -110,6 +126,8 @@ def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys):
         said = capsys.readouterr().err
         assert "16 cannot be resumed from: a file is cut short" in said
         assert "resumed from step 15" in said
+    else:
+        assert "resumed from step 3" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -124,8 +142,8 @@ def test_mixed_precision(precision, strategy):
 
 @pytest.mark.slow
 def test_a_loss_that_is_not_finite_is_no_success():
-    with pytest.raises(trainpool.RunFailed, match=r"the loss is (nan|inf) at step \d+. Lower"):
-        trained(1, learning_rate=1e9)
+    with pytest.raises(BadInput, match=r"the loss is (nan|inf) at step \d+. Lower"):
+        trained_here(learning_rate=1e9)
 
 
 @pytest.mark.parametrize(

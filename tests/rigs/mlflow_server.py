@@ -6,11 +6,16 @@ import signal
 import sys
 from urllib.parse import urlencode
 
+import pytest
+
 from tests.rigs import processes
 from tests.rigs.processes import Started
 from tests.rigs.web import Service
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+# For the tests that use it, so that only one of the workers starts it.
+TOGETHER = pytest.mark.xdist_group("mlflow")
+_URL = pytest.StashKey()
 # The app of `mlflow server`, without the seconds that its command takes.
 _SERVE = """\
 from mlflow.server import app
@@ -21,9 +26,18 @@ server.serve_forever()
 """
 
 
+def shared(request):
+    """Its URL. It takes ten seconds to start, so it serves every test, each under its own names."""
+    config = request.config
+    if _URL not in config.stash:
+        stack, folder = contextlib.ExitStack(), request.getfixturevalue("tmp_path_factory")
+        config.add_cleanup(stack.close)
+        config.stash[_URL] = stack.enter_context(_serving(folder.mktemp("mlflow")))
+    return config.stash[_URL]
+
+
 @contextlib.contextmanager
-def serving(folder):
-    """Gives its URL. It may outlast one test."""
+def _serving(folder):
     env = {**QUIET, processes.OWNER: "mlflow", "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true"}
     env["_MLFLOW_SERVER_FILE_STORE"] = f"sqlite:///{folder}/mlflow.db"
     env["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/"

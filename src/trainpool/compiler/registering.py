@@ -100,6 +100,11 @@ def origin_of(task: Task) -> Json:
     return found
 
 
+def variables_of(task: Task) -> dict[str, str]:
+    """Its container's, and those that the config gives it."""
+    return {**task.env, **(found.plan["env"] if (found := mark.read(task)) else {})}
+
+
 def known_inputs(task: Task, parameters: Json) -> list[Json]:
     """What is known before the run. A loop gives several such sets, and a false condition none."""
     if not _may_start(task, parameters):

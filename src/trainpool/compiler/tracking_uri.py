@@ -19,7 +19,7 @@ def warnings(done: Rewrite, parameters: Json, starts: bool) -> Iterator[str]:
         if ("mlflow", "") not in ((each.get("registry"), each.get("address")) for each in known):
             continue
         plan = found.plan if (found := mark.read(task)) else {}
-        uri = {**task.env, **plan.get("env", {})}.get(_VARIABLE)
+        uri = registering.variables_of(task).get(_VARIABLE)
         problem, is_sure = "", True
         if uri and "{{$" not in uri:
             try:
