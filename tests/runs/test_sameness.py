@@ -121,12 +121,17 @@ def test_a_connection_counts_unless_it_is_for_logs_or_a_base_model(code, is_data
     assert bool(found.outside) == is_data
 
 
-def training(run, **values):
-    return checkpoint_dir.Training("saved", Key("k", "k", {}), values, run, run, "../log")
+def training(run, execution=None, **values):
+    key = Key("k", "k", {})
+    return checkpoint_dir.Training("saved", key, values, run, execution or run, "../log")
 
 
-def test_a_training_that_is_killed_has_noted_what_it_used(monkeypatch):
+@pytest.fixture
+def hurried(monkeypatch):
     monkeypatch.setattr(checkpoint_dir, "_NOTE_EVERY_S", 0.01)
+
+
+def test_a_training_that_is_killed_has_noted_what_it_used(hurried):
     running = training("1", out="shards")
     Path("../log").write_text(f"{file_use.WRITTEN}:{os.path.abspath('shards/log')}\0")
     record = Path(running.checkpoints.folder, ".trainpool-inputs.json")
@@ -143,9 +148,10 @@ def test_a_run_takes_its_own_folder_and_none_with_a_damaged_record(records):
     assert own.checkpoints.folder == "saved/k-2"
 
 
-def importing_pyarrow(run):
-    Path("../log").write_text("time 1 1:/site-packages/pyarrow/__init__.py\0")
-    return training(run)
+def importing_pyarrow(run, execution=None):
+    names = ("pyarrow", "safetensors")
+    Path("../log").write_text("".join(f"time 1 1:/site-packages/{n}/__init__.py\0" for n in names))
+    return training(run, execution)
 
 
 def end(training):
@@ -154,28 +160,43 @@ def end(training):
     os.remove(f"{training.checkpoints.folder}/{claims.LOCK}")
 
 
-def folder_after(change):
-    write_files(".", {"tables/0.parquet": "a", "out/scores.csv": "old", "out/notes": ""})
-    first = importing_pyarrow("1")
-    write_files("out", {"scores.csv": "its own", "more.csv": ""})
-    for path in Path("out").iterdir():
-        os.utime(path, (first._since + 1,) * 2)
-    end(first)
-    write_files(".", change)
-    (later := importing_pyarrow("2")).release()
-    return later.checkpoints.folder
+def write_meanwhile(training, files):
+    """After its first search."""
+    wait_for(lambda: training._fields["searched"])
+    write_files(".", files)
+    for name in files:
+        os.utime(name, (training._since + 1,) * 2)
 
 
 @pytest.mark.parametrize(
-    ("change", "folder"),
+    ("meanwhile", "afterwards", "folder"),
     [
-        ({"out/scores.csv": "again", "out/new": "", "notes.txt": ""}, "saved/k"),
-        ({"tables/0.parquet": "other"}, "saved/k-2"),
-        ({"tables/1.parquet": "a"}, "saved/k-2"),
+        ({"out/best.safetensors": "a"}, {"out/best.safetensors": "b", "notes.txt": ""}, "saved/k"),
+        ({}, {"tables/0.parquet": "other"}, "saved/k-2"),
+        ({}, {"tables/1.parquet": "a"}, "saved/k-2"),
+        ({"tables/0.parquet": "other"}, {}, "saved/k-2"),
+        ({"tables/1.parquet": "a"}, {}, "saved/k-2"),
+        ({"base/model.safetensors": "other"}, {}, "saved/k-2"),
     ],
 )
-def test_a_compiled_librarys_files_count_less_the_trainings_own(change, folder):
-    assert folder_after(change) == folder
+def test_a_compiled_librarys_files_count_less_new_weights(meanwhile, afterwards, folder, hurried):
+    write_files(".", {"tables/0.parquet": "a", "base/model.safetensors": "a", "out/notes": ""})
+    write_meanwhile(first := importing_pyarrow("1"), meanwhile)
+    end(first)
+    write_files(".", afterwards)
+    (later := importing_pyarrow("2")).release()
+    assert later.checkpoints.folder == folder
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"), [("out/best.safetensors", "123"), ("out/scores.parquet", "111")]
+)
+def test_what_a_training_may_have_written_itself_does_not_stop_it_for_good(name, runs, hurried):
+    for number, run in enumerate(runs):
+        own = importing_pyarrow(run, execution=str(number))
+        write_meanwhile(own, {name: str(number)})
+        end(own)
+        assert own.checkpoints.folder == "saved/k"
 
 
 @pytest.mark.parametrize("limit", ["_MOST_FILES", "_LONGEST_SEARCH_S"])

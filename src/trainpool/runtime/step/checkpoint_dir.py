@@ -20,7 +20,7 @@ from ..system.processes import in_thread
 from . import sameness
 from .checkpoint_key import Key
 from .file_use import TIME, UNKNOWN
-from .native_reads import Reach, endings_of, is_newer
+from .native_reads import WEIGHTS, Reach, endings_of, is_newer
 from .placeholders import local_path
 
 # The bundled trainers take this file for a sign that the folder outlasts the execution.
@@ -67,11 +67,12 @@ class Training:
         self._at_start = {"behind": old.get("behind", self._behind), "read": old.get("read", {})}
         self._fields: dict[str, Any] = {"version": _FORMAT, "key": key.name, "parts": key.parts}
         self._fields.update(self._at_start)
-        # The formats that its compiled libraries read, those searched for, the files found, and
-        # what came from a database or a web service.
-        for name in ("formats", "searched", "reached", "outside"):
+        # The formats that its compiled libraries read, those searched for, the files found, one
+        # that changed meanwhile, and what came from a database or a web service.
+        for name in ("formats", "searched", "reached", "changed", "outside"):
             self._fields[name] = old.get(name, {} if name == "reached" else [])
-        self._reach, self._since = reach or Reach("", os.getcwd(), own=[home]), time.time()
+        self._since = self._fields["since"] = old.get("since", time.time())
+        self._reach = reach or Reach("", os.getcwd(), own=[home])
         self._log, self._noted_bytes, self._is_held = log, 0, True
         self._saving, self._released = threading.Lock(), threading.Event()
         # A job id that is in every launch's command, as torchrun's often is, must resume nothing.
@@ -128,13 +129,17 @@ class Training:
                 self._note_reached(found, used)
 
     def _note_reached(self, found: dict[str, str], used: sameness.Used) -> None:
-        """A file that has changed since the training began is its own. Others keep their state."""
+        """New weights are its own. Any other change since it began may be its own, or new data."""
         old = self._fields["reached"]
         first = {path: state for path, state in old.items() if state.startswith(TIME)}
         files = {p: s for p, s in {**found, **first}.items() if s.startswith(TIME)}
         files = {
             p: s for p, s in files.items() if found.get(p) == s or not is_newer(p, self._since)
         }
+        new_data = {p for p, s in found.items() if s == UNKNOWN and not p.endswith(WEIGHTS)}
+        changed = [p for p in (first.keys() - files.keys()) | new_data if not used.has(p)]
+        if changed and not self._fields["changed"]:
+            self._save(changed=[min(changed)])
         # A folder that holds only its own files is not its data either.
         files.update({at: found[at] for at in set(map(os.path.dirname, files)) & found.keys()})
         searched = sorted({*self._fields["searched"], *endings_of(used)})
@@ -190,6 +195,7 @@ class Training:
             f"what {n.strip()} names" for n, state in self._behind.items() if state == UNKNOWN
         ]
         doubts += old.get("outside", [])
+        doubts += [f"the data in {path}" for path in old.get("changed", [])]
         if not set(old.get("formats", [])) <= set(old.get("searched", [])):
             doubts.append("a file that a compiled library read")
         if doubts and not is_same_run:

@@ -28,6 +28,7 @@ _ENDINGS = {
     "onnxruntime": "onnx",
     "lmdb": "mdb lmdb",
 }
+WEIGHTS = (".safetensors", ".ubj", ".cbm", ".model", ".onnx")
 _PATH = re.compile(r"""["'=\s]((?:/|\.\./|~/)[\w./-]+)""")
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]+\b")
 SCRIPTS, SEARCHED = (".py", ".sh"), 1 << 20
