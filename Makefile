@@ -5,7 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 # What pip, micromamba and Hugging Face download stays in the clone.
 export XDG_CACHE_HOME := $(CURDIR)/build/cache
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations=15
+# Three workers keep two cores busy, since tests also wait.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --durations=15
 
 .PHONY: demo test test-all test-gpu servers quick lint reference test-models test-tensorflow test-oldest bench soak
 
@@ -76,6 +77,10 @@ soak: .venv/dev-installed
 	$(INSTALL) -e ".[torch,vertex]"
 	touch $@
 
-.venv/dev-installed: .venv/demo-installed
+.venv/dev-installed: .venv/demo-installed tests/rigs/startup.py
 	$(INSTALL) -e ".[torch,vertex,llm,dev]"
+	site=$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') && \
+		cp tests/rigs/startup.py $$site/test_startup.py && \
+		echo 'import os; "TRAINPOOL_TEST_OWNER" in os.environ and __import__("test_startup")' \
+		> $$site/test_startup.pth
 	touch $@

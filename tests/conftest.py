@@ -11,6 +11,7 @@ from tests.rigs import processes
 
 # A shell starts background jobs with Ctrl-C ignored, and what the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.rigs import mlflow_server
 from tests.rigs.marks import repeats
@@ -30,6 +31,12 @@ def test_the_second_nights_worse_model_does_not_take_the_alias(request, monkeypa
         given = [*SMALL, f"--param=rates={rates}", *overrides(launcher="direct"), *more]
         return trainpool("run", "pipeline.py", "-c", "dev.yaml", *given, "--json").ends_with(0).json
 
+    from trainpool.components.llm.model import pretrained
+
+    # A download during the first night would count as a change to the files that it read.
+    pretrained.fetch(
+        yaml.safe_load(Path("dev.yaml").read_text())["parameters"]["base_model"], "", ""
+    )
     url = mlflow_server.shared(request)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
     # The second night's model is the worse of the first's, and need not be trained again.

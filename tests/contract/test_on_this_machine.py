@@ -22,7 +22,10 @@ UNEVEN = {
     ],
     ids=["2x2", "1+2", "disabled"],
 )
-def test_local(settings, nprocs):
+def test_local(settings, nprocs, monkeypatch):
+    if settings is UNEVEN:
+        # KFP then imports it in each rank, which must not pass for a training with it.
+        monkeypatch.setenv("TRAINPOOL_TEST_WITH_XGBOOST", "1")
     config = {"distributed_training": contract.block(**settings)}
     result = trainpool.run(contract.PIPELINE, config, {"text": contract.TEXT})
     contract.check(result.outputs, nprocs)

@@ -9,8 +9,6 @@ from tests.rigs.network import Network
 from trainpool.targets import events
 
 SCENARIO = str(Path(__file__).with_name("scenario.py"))
-# For the top of a short script: collections are a good part of the time that large imports take.
-NO_COLLECTIONS = "import gc; gc.disable()\n"
 
 
 @dsl.container_component

@@ -215,10 +215,7 @@ def print_a_lot():
 if __name__ == "__main__":
     if ORDERS.get("torch"):
         import datetime
-        import gc
 
-        # Collections are a good part of the time that torch takes to import.
-        gc.disable()
         import torch
         import torch.distributed as dist
 

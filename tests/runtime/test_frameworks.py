@@ -17,14 +17,13 @@ from tests.rigs import recipes, vertex_backend
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, Started, wait_for
 from tests.rigs.ssh import Cluster
-from tests.runtime.conftest import NO_COLLECTIONS
 from trainpool.components import script_component
 from trainpool.runtime.ranks import frameworks
 from trainpool.runtime.system import network as ports
 
 SHOW = 'env -0 > "env-$RANK-$TORCHELASTIC_RESTART_COUNT"'
 # XGBoost imports these if it can, which would be most of each test's time.
-QUICKLY = NO_COLLECTIONS + "import os, sys, time\nsys.modules.update(sklearn=None, pandas=None)\n"
+QUICKLY = "import os, sys, time\nsys.modules.update(sklearn=None, pandas=None)\n"
 IS_RIGHT = {"jax": recipes.has_jax_slope, "xgboost": recipes.has_xgboost_trees}
 
 

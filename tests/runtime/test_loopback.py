@@ -9,10 +9,9 @@ import pytest
 import trainpool
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, Started
-from tests.runtime.conftest import NO_COLLECTIONS
 
 pytestmark = pytest.mark.slow
-SCRIPT = f"""{NO_COLLECTIONS}
+SCRIPT = """
 import os, sys, time
 import torch.distributed as dist
 

@@ -7,7 +7,6 @@ import pytest
 
 from tests.rigs.marks import repeats
 from tests.rigs.processes import BIN, Started
-from tests.runtime.conftest import NO_COLLECTIONS
 from trainpool.runtime.group.one_model import OneModel
 
 # One start of torch tries many ways, each with a watcher of its own as the probe would make it.
@@ -107,7 +106,7 @@ if how == "group":
 
 
 def launch(script, *arguments, flags=()):
-    Path("train.py").write_text(NO_COLLECTIONS + script)
+    Path("train.py").write_text(script)
     common = [BIN / "trainpool", "launch", "--replicas=2", "--launcher=direct", *flags]
     return Started([*common, "train.py", *arguments])
 

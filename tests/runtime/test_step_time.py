@@ -83,7 +83,6 @@ from kfp import dsl
 
 @dsl.component(base_image="python:3.11")
 def train(source: str, optimized: bool = True):
-    import gc; gc.disable()
     import json, time, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     spent = {"data": 0, "computing": 0}

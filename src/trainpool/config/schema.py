@@ -157,17 +157,17 @@ class StepSettings(Section):
     image: Word | None = None
     """Default: the component's own."""
     source: Word | None = None
-    """A folder to copy to every replica. The task runs in the copy, and can import from it."""
+    """A folder to copy to each machine. The task runs in the copy, and can import from it."""
     exclude: Words = ()
     """What in `source` is not copied, as gitignore patterns. They also hold for tracked files."""
     include: Words = ()
     """What in `source` is copied although git ignores it."""
     requirements: Word | None = None
-    """A requirements.txt or pyproject.toml, whose packages are installed once on each replica."""
+    """A requirements.txt or pyproject.toml, whose packages are installed once on each machine."""
     env: dict[str, Text] = {}
     """Variables for every process of the task. They are written into the compiled file."""
     secret_env: dict[str, Word] = {}
-    """Variables whose values are fetched on the replica, each with the name of its secret."""
+    """Variables whose values are fetched where the task runs, each with the name of its secret."""
 
 
 class Choice(StepSettings, Shape):
