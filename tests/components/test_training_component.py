@@ -120,9 +120,9 @@ def test_it_agrees_with_a_plain_loop_in_one_process(nproc, inputs, capsys, monke
     if "strategy" in inputs:
         # The newest checkpoint, of the last step, is cut short.
         os.truncate(next(Path("saved").rglob("*16/__1_0.distcp")), 100)
-        assert trained(1, block, max_grad_norm=0.5, **inputs)["loss"] == pytest.approx(
-            expected, abs=1e-5
-        )
+        (folder,) = Path("saved/train").absolute().iterdir()
+        again = trained(1, block, max_grad_norm=0.5, resume_from=str(folder), **inputs)
+        assert again["loss"] == pytest.approx(expected, abs=1e-5)
         said = capsys.readouterr().err
         assert "16 cannot be resumed from: a file is cut short" in said
         assert "resumed from step 15" in said

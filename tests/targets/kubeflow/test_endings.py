@@ -15,6 +15,7 @@ from tests.rigs.kubernetes.manifests import TRAINER
 from tests.rigs.marks import repeats
 from tests.rigs.processes import wait_for
 from tests.rigs.project import write_files
+from tests.runtime.conftest import for_people
 from tests.targets.kubeflow.test_on_a_cluster import KINDS, block, leftovers, training_pods
 from trainpool.targets import events
 
@@ -152,7 +153,8 @@ assert rank == 0
 def has_resumed(step):
     saved = [(step.ends_with(0).folder / "model" / rank).read_text() for rank in "01"]
     assert saved == ["step 7, 0 restarts"] * 2
-    assert step.log.count("] the job was preempted") == 1 and "failed" not in step.log
+    assert step.log.count("] the job was preempted") == 1
+    assert not re.search(r"failed(?!/)", step.log)
 
 
 @pytest.mark.parametrize(("kind", "restarts"), [("job", 0), *repeats(("pytorchjob", 1))])
@@ -196,7 +198,8 @@ def test_the_time_before_a_preemption_counts_towards_the_timeout(kfp):
     step.says("it will start over, as there is no checkpoint_dir")
     suspend(kfp, "job", False)
     fails_with(step, "(timeout)")
-    after, before = map(int, re.findall(r"(\d+) s (?:\(timeout|before it was)", step.log))
+    said = for_people(step.log)
+    after, before = map(int, re.findall(r"(\d+) s (?:\(timeout|before it was)", said)[-2:])
     assert before >= 2 and before + after == 12
 
 
