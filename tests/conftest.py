@@ -74,8 +74,8 @@ def cloud():
 
 
 def pytest_collection_modifyitems(items):
-    # The longest first, so that the workers finish together.
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    # The longest first, so that the workers finish together. The runtime's wait more than others.
+    items.sort(key=lambda item: (not item.get_closest_marker("slow"), "runtime" not in item.nodeid))
 
 
 def pytest_terminal_summary(terminalreporter):
