@@ -36,13 +36,20 @@ def source():
     write_files("source", {**IGNORED, ".gitignore": ignored, "a.py": ""})
 
 
+HUB = "import os\ndef from_pretrained(name): os.path.isdir(name)\ndef save(at): os.path.isdir(at)"
+
+
 def refusal(code):
+    write_files("site-packages", {"hub.py": HUB})
     listing = project.list_source(Path("source"), ["*.exclude"], [])
     names = absent.describe(Path("source"), listing.left_out, listing.exclude)["absent"]
     os.mkdir("copy")
     site = file_use.install(os.path.abspath("site"), None, [], {os.path.abspath("copy"): names})
     code = f"import glob, os, pathlib, shutil\ntry:\n    {code}\nexcept BaseException: pass"
-    failed = Started([sys.executable, "-c", code], {"PYTHONPATH": site}, "copy").wait()
+    Path("copy/a.py").write_text(code)
+    failed = Started(
+        [sys.executable, "a.py"], {"PYTHONPATH": f"{site}:../site-packages"}, "copy"
+    ).wait()
     assert bool(failed) == bool(file_use.refusal(site))
     return file_use.refusal(site)
 
@@ -63,6 +70,10 @@ def refusal(code):
         ("list(os.walk('shards'))", "shards/a.bin"),
         ("list(pathlib.Path('shards').iterdir())", "shards/a.bin"),
         ("os.listdir('splits')", "splits/extra/a.bin"),
+        ("os.path.isdir('shards')", "shards/"),
+        ("os.path.exists('./shards/')", "shards/"),
+        ("pathlib.Path('splits', 'extra').is_dir()", "splits/extra/"),
+        ("import hub; hub.from_pretrained('shards')", "shards/"),
     ],
 )
 def test_each_way_of_looking_stops(code, name):
@@ -71,10 +82,26 @@ def test_each_way_of_looking_stops(code, name):
 
 
 def test_what_is_known_to_be_absent_or_is_the_codes_own_stops_nothing():
-    names = [*list(IGNORED)[5:], "shards", "never/was.txt"]
+    names = [*list(IGNORED)[5:], "named", "build", "never/was.txt"]
     own = "open('b', 'w'); shutil.copy('b', 'meta.pkl'); os.remove('meta.pkl'); open('meta.pkl')"
     own = f"pathlib.Path('meta.pkl').resolve(); {own}"
     assert not refusal(f"list(map(os.path.exists, {names})); glob.glob('**/*.py'); {own}")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if not os.path.exists('shards'):\n        # For the results.\n        os.mkdir('shards')",
+        "if os.path.isdir('shards'): shutil.rmtree('shards')",
+        "if os.path.exists('meta.pkl'):\n        os.remove('meta.pkl')",
+        "pathlib.Path('splits/extra').mkdir(parents=True, exist_ok=True)",
+        "import hub; hub.save('shards')",
+        "list(pathlib.Path('shards').glob('*.py'))",
+        "import time; time.monotonic = lambda: float('inf'); os.path.isdir('shards')",
+    ],
+)
+def test_a_look_at_the_place_of_an_output_stops_nothing(code):
+    assert not refusal(f"{code}\n\n\n\n    open('../done', 'w')") and os.path.exists("done")
 
 
 @pytest.mark.parametrize(

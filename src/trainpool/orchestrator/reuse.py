@@ -20,7 +20,8 @@ from trainpool.runs.local import record
 from trainpool.runs.local.record import Entry, Fingerprint
 from trainpool.runtime.specs.task import HIDDEN
 from trainpool.runtime.step import kept_files, native_reads, sameness
-from trainpool.runtime.step.file_use import BYTES, UNKNOWN, is_installed, state_of
+from trainpool.runtime.step.file_use import BYTES, UNKNOWN, state_of
+from trainpool.runtime.step.left_out import is_installed
 from trainpool.runtime.step.sameness import digest
 from trainpool.runtime.system.folders import is_under, link_or_copy
 

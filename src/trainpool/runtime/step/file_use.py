@@ -1,7 +1,7 @@
 """See, from inside a task's Pythons, which files and services its code uses.
 
-`install` makes a site hook of this file, so at the start it imports nothing that Python has not
-loaded already.
+`install` makes a site hook of this file and `left_out`, so at the start it imports nothing that
+Python has not loaded already.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import os
 import stat
 import sys
 
+from .left_out import REFUSAL, LeftOut, callers, is_installed
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
 # How a file is known: by its being there, its bytes, its size and time, or a folder's names.
 THERE, BYTES, TIME, NAMES = "there", "bytes", "time", "names"
 WRITTEN, SERVICE, UNKNOWN = "written", "service", "unknown"
-REFUSAL = "refusal"
 # For each process. Past the first two, files are known by their sizes and times.
 _HASHED_BYTES, _HASHED_FILES, _MOST_FILES = 16 << 20, 1000, 20_000
 # For all together, since a data loader starts new workers for each epoch.
@@ -52,7 +53,8 @@ def install(folder: str, log: str | None, own: list[str], absent: dict[str, Any]
     """
     from ..system import site_hook
 
-    return site_hook.install(folder, sys.modules[__name__], log, [*own, folder], absent)
+    code = site_hook.joined(sys.modules[LeftOut.__module__], sys.modules[__name__])
+    return site_hook.install(folder, code, log, [*own, folder], absent)
 
 
 def refusal(folder: str) -> str:
@@ -61,10 +63,6 @@ def refusal(folder: str) -> str:
         return ""
     with open(f"{folder}/{REFUSAL}", errors="replace") as file:
         return file.read()
-
-
-def is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def state_of(path: str, kind: str) -> str:
@@ -86,20 +84,6 @@ def state_of(path: str, kind: str) -> str:
         return ""
 
 
-def _library_calls() -> list[str]:
-    """The functions, by their full names, through which the task's own code has come here."""
-    frame: Any = sys._getframe()
-    standard, calls = ("<frozen ", os.path.dirname(os.__file__)), []
-    while frame:
-        code = frame.f_code
-        if code.co_filename.startswith(standard) or is_installed(code.co_filename):
-            calls.append(f"{frame.f_globals.get('__name__')}.{code.co_name}")
-        elif frame.f_globals is not globals():
-            break
-        frame = frame.f_back
-    return calls
-
-
 class _Watched:
     """`os.stat`, which has no audit event. As a function, pathlib would bind it as a method."""
 
@@ -108,14 +92,15 @@ class _Watched:
         self.__name__, self.__module__ = original.__name__, "os"
 
     def __call__(self, path: Any, *args: Any, **options: Any) -> Any:
-        caller, is_other = sys._getframe().f_back, False
-        # To ask for a folder, a full name or the place of a copy is to ask for no file to read.
+        caller, is_folder, is_other = sys._getframe().f_back, False, False
+        # To ask for a full name or the place of a copy is to ask for nothing to read.
         for frame in filter(None, (caller, caller and caller.f_back)):
             name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
-            is_other |= name == "isdir" or module == "shutil"
-            is_other |= name in ("is_dir", "resolve") and module.startswith("pathlib")
+            is_folder |= name == "isdir" or (name == "is_dir" and module.startswith("pathlib"))
+            is_other |= module == "shutil" or (name == "resolve" and module.startswith("pathlib"))
         if options.get("dir_fd") is None and not is_other:
-            self._watcher.on(self._watcher.looked_for, path)
+            watcher = self._watcher
+            watcher.on(watcher.left_out.tested_as_folder if is_folder else watcher.looked_for, path)
         return self.__wrapped__(path, *args, **options)
 
     def __reduce__(self) -> str:
@@ -124,8 +109,7 @@ class _Watched:
 
 class _Watcher:
     def __init__(self, log: str | None, own: list[str], absent: dict[str, Any]) -> None:
-        self._log, self._absent = log, absent
-        self._folder = os.path.dirname(__file__)
+        self._log, self.left_out = log, LeftOut(absent, os.path.dirname(__file__))
         self._compiled = sys.pycache_prefix and os.path.abspath(sys.pycache_prefix)
         own = [*own, self._compiled] if self._compiled else own
         caches = os.path.expanduser("~/.")
@@ -139,11 +123,6 @@ class _Watcher:
         # A data loader opens the same files in every epoch.
         self._opened: set[str] = set()
         self._busy: set[int] = set()
-        # A left-out file that the code has made itself is no longer the project's.
-        self._replaced: set[str] = set()
-        # Nor is a folder that it writes to.
-        self._own_folders: set[str] = set()
-        self._walks_all = False
         self._hashed, self._is_full = 0, False
 
     def on_event(self, event: str, args: Any) -> None:
@@ -163,9 +142,10 @@ class _Watcher:
         elif event in ("os.listdir", "os.scandir"):
             self.on(self._listed, args[0] or ".")
         elif event == "glob.glob":
-            self.on(self._matched, args[0])
+            self.on(self.left_out.matched, args[0])
         elif event == "pathlib.Path.glob" or event == "pathlib.Path.rglob":
-            self.on(self._matched, f"{args[0]}/{'**/' if 'rglob' in event else ''}{args[1]}")
+            pattern = f"{args[0]}/{'**/' if 'rglob' in event else ''}{args[1]}"
+            self.on(self.left_out.matched, pattern)
         elif event == "socket.connect":
             self._connected(*args)
         elif event == "sqlite3.connect":
@@ -182,7 +162,7 @@ class _Watcher:
         """It is asked last, and so only for a module that is missing."""
         for folder in sys.path if path is None else path:
             for ending in (".py", "/__init__.py"):
-                self.on(self._refuse, f"{folder or '.'}/{name.rpartition('.')[2]}{ending}")
+                self.on(self.left_out.needed, f"{folder or '.'}/{name.rpartition('.')[2]}{ending}")
 
     def on(self, handler: Any, path: Any, folder: Any = None) -> None:
         thread = _thread.get_ident()
@@ -197,7 +177,7 @@ class _Watcher:
             self._busy.discard(thread)
 
     def looked_for(self, path: str) -> None:
-        self._refuse(path)
+        self.left_out.tested(path)
         if self._is_new(path, THERE) and not os.path.isdir(path):
             self._note(path, state_of(path, THERE))
 
@@ -206,7 +186,7 @@ class _Watcher:
             folder, name = os.path.split(path)
             home = folder.removesuffix("/__pycache__").removeprefix(self._compiled or "")
             path = f"{home}/{name.partition('.')[0]}.py" if home != folder else path
-        self._refuse(path)
+        self.left_out.needed(path)
         inside = path.rpartition("-packages/")[2] if is_installed(path) else ""
         if self._log and inside.endswith(".py") and "/" not in inside.removesuffix("/__init__.py"):
             # One file stands for an installed package.
@@ -227,7 +207,7 @@ class _Watcher:
 
         if not (self._log and connection.type == SOCK_STREAM and isinstance(address, tuple)):
             return
-        calls, place = _library_calls(), f"{address[0]}:{address[1]}"
+        calls, place = callers()[0], f"{address[0]}:{address[1]}"
         harmless = _NO_DATASET if any(call.startswith("datasets.") for call in calls) else _NO_DATA
         if (place, SERVICE) not in self._seen and not any(c.startswith(harmless) for c in calls):
             self._seen.add((place, SERVICE))
@@ -237,29 +217,17 @@ class _Watcher:
         # Python lists these to import, which is seen by the file.
         if "importlib" in sys._getframe(4).f_code.co_filename:
             return
-        if self._is_in_a_copy(path):
-            calls = _library_calls()
-            # Libraries list folders for ends of their own, and a glob is judged by its pattern.
-            if all(call.endswith(("walk", ".iterdir")) for call in calls):
-                self._walks_all |= path in self._absent and any("walk" in call for call in calls)
-                self._matched(f"{path}/*")
+        self.left_out.listed(path)
         if self._is_new(path, NAMES):
             self._note(path, state_of(path, NAMES))
 
-    def _is_in_a_copy(self, path: str) -> bool:
-        return path.startswith(tuple(self._absent))
-
     def _made(self, path: str) -> None:
-        if self._is_in_a_copy(path):
-            self._own_folders.add(path)
+        self.left_out.made(path)
         if not os.path.exists(path):
             self._written(path)
 
     def _written(self, path: str) -> None:
-        if self._is_in_a_copy(path):
-            self._own_folders.add(os.path.dirname(path))
-        if self._remedy(path):
-            self._replaced.add(path)
+        self.left_out.written(path)
         if "/__pycache__" not in path and self._is_new(path, WRITTEN):
             self._note(path, WRITTEN)
 
@@ -280,61 +248,6 @@ class _Watcher:
             if not self._is_full and (len(self._seen) > _MOST_FILES or file.tell() > _MOST_LOGGED):
                 self._is_full = True
                 file.write(f"{UNKNOWN}:\0".encode())
-
-    def _matched(self, pattern: str) -> None:
-        """To search the whole project, or to list its own output, asks for no left-out file."""
-        is_all = pattern.endswith("*")
-        if is_all and (self._walks_all or os.path.dirname(pattern) in self._own_folders):
-            return
-        for root, names in self._absent.items():
-            wanted = pattern.removeprefix(f"{root}/")
-            if wanted == pattern or wanted.startswith("**") or (is_all and "/" not in wanted):
-                continue
-            for name in names if isinstance(names, dict) else ():
-                found = _found_by(wanted, name)
-                if found and not os.path.exists(f"{root}/{found}"):
-                    self._refuse(f"{root}/{name}")
-
-    def _refuse(self, path: str) -> None:
-        if (text := self._remedy(path)) and path not in self._replaced and not os.path.exists(path):
-            with open(f"{self._folder}/{REFUSAL}.{os.getpid()}", "w", errors="replace") as file:
-                file.write(text)
-            os.replace(file.name, f"{self._folder}/{REFUSAL}")
-            # An exception could be caught, and the code would go on without the file.
-            os._exit(1)
-
-    def _remedy(self, path: str) -> str:
-        for root, names in self._absent.items():
-            name = path.removeprefix(f"{root}/")
-            if name != path and (remedy := _remedy(name, names)):
-                is_plain = all(letter.isalnum() or letter in "./_-" for letter in name)
-                remedy = remedy.replace("{}", name if is_plain else repr(name))
-                return f"its code looks for {name} of the project, which was not copied: {remedy}"
-        return ""
-
-
-def _found_by(pattern: str, name: str) -> str:
-    """The file, or the folder around it, that the pattern would have found at home."""
-    from fnmatch import fnmatchcase
-
-    # A folder stands for its files where they were too many to list.
-    if name.endswith("/") and pattern.startswith(name):
-        return name
-    found = name if "**" in pattern else "/".join(name.split("/")[: pattern.count("/") + 1])
-    is_listed = "/." not in f"/{found}" or "/." in f"/{pattern}"
-    is_deep_enough = "**" in pattern or found.count("/") == pattern.count("/")
-    is_found = is_listed and is_deep_enough and fnmatchcase(found, pattern.replace("**/", "*"))
-    return found if is_found else ""
-
-
-def _remedy(name: str, names: Any) -> str:
-    if isinstance(names, str):
-        is_there = os.path.isfile(f"{names}/{name}") and name[0] != "."
-        return "only the script was. Pass its folder as `source` too." if is_there else ""
-    # A folder stands for its files where they were too many to list.
-    around = (name[: at + 1] for at, letter in enumerate(name) if letter == "/")
-    folders = around if "." in os.path.basename(name) else ()
-    return str(next((names[each] for each in (name, *folders) if each in names), ""))
 
 
 def start(log: str | None, own: list[str], absent: dict[str, Any]) -> None:

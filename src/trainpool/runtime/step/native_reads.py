@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ..system.claims import LOCK
 from ..system.folders import is_under
-from .file_use import NAMES, THERE, TIME, UNKNOWN, is_installed, state_of
+from .file_use import NAMES, THERE, TIME, UNKNOWN, state_of
+from .left_out import is_installed
 from .sameness import Used
 
 _TABLES = "parquet pq arrow feather ipc orc csv tsv jsonl ndjson"

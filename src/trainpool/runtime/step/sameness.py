@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from ..system.claims import LOCK
 from ..system.folders import hash_of, is_under
-from .file_use import NAMES, SERVICE, THERE, UNKNOWN, WRITTEN, is_installed, state_of
+from .file_use import NAMES, SERVICE, THERE, UNKNOWN, WRITTEN, state_of
+from .left_out import is_installed
 from .placeholders import local_path
 
 # Larger inputs count by their place, sizes and times, or every start would wait for them.

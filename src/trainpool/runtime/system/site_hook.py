@@ -23,12 +23,20 @@ finally:
 def install(folder: str, code: ModuleType | str, *arguments: object) -> str:
     """Returns the folder, for PYTHONPATH. `code` defines `start`, which is given the arguments."""
     if isinstance(code, ModuleType):
-        with open(str(code.__file__)) as file:
-            code = file.read()
+        code = joined(code)
     os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, "sitecustomize.py"), "w") as file:
         file.write(f"{code}\nstart(*{arguments!a}){_PASS_ON}")
     return folder
+
+
+def joined(*modules: ModuleType) -> str:
+    """The text of one module, for several that import only from each other by a relative name."""
+    lines = ["from __future__ import annotations\n"]
+    for module in modules:
+        with open(str(module.__file__)) as file:
+            lines += [line for line in file if not line.startswith(("from .", "from __future__"))]
+    return "".join(lines)
 
 
 def search_path(*entries: str | None) -> str:
