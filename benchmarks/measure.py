@@ -1,5 +1,6 @@
 """Time things in turn, so that a slow minute of the machine hits all of them alike."""
 
+import gc
 import os
 import socket
 import statistics
@@ -31,6 +32,8 @@ def output(*command: object) -> str:
 
 def seconds(function: Callable[..., object], *arguments: object) -> Callable[[], float]:
     def timed() -> float:
+        # Or this case would pay for the garbage of the one before.
+        gc.collect()
         since = time.perf_counter()
         function(*arguments)
         return time.perf_counter() - since

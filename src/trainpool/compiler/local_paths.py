@@ -75,9 +75,6 @@ def _in_parameters(
     done: Rewrite, task: Task, parameters: Json, mounts: list[str]
 ) -> Iterator[tuple[str, bool]]:
     """With each, whether the task is sure to want the file and to lack it."""
-    planned = (plan.image for plan in done.plan.tasks if plan.path == task.path)
-    is_bare = STOCK_IMAGE.fullmatch(next(planned, task.container.get("image", "")))
-    is_known = all(route.archive for route in done.routes if task.path in route.tasks)
     for name in (name for name in task.inputs if not name.startswith(HIDDEN)):
         for value in _texts(values.values_of(task, name, parameters)):
             path = _as_path(value, mounts)
@@ -92,7 +89,18 @@ def _in_parameters(
                     "makes it itself, give a name that is not in use here."
                 )
                 is_read = (is_path or "." in path) and not _IS_WRITTEN.search(name)
-                yield text, bool(is_bare and is_known and is_read and _has_files(path))
+                yield (
+                    text,
+                    bool(is_read and _has_only_its_archives(done, task) and _has_files(path)),
+                )
+
+
+def _has_only_its_archives(done: Rewrite, task: Task) -> bool:
+    """Its image has nothing of the user's, and we know what each archive holds."""
+    planned = (plan.image for plan in done.plan.tasks if plan.path == task.path)
+    is_bare = STOCK_IMAGE.fullmatch(next(planned, task.container.get("image", "")))
+    is_known = all(route.archive for route in done.routes if task.path in route.tasks)
+    return bool(is_bare and is_known)
 
 
 def _has_files(path: str) -> bool:

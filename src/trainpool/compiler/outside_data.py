@@ -63,7 +63,7 @@ def tasks(
             bundled |= dict.fromkeys(route.tasks, json.loads(route.archive.read()[SETTINGS]))
     # In a file, a task that is not selected stays as KFP has compiled it.
     takes_all = parameters is not None and bool(bundled or any(map(mark.read, pipeline.tasks)))
-    has_place = functools.cache(_has_place)
+    has_place, importers = functools.cache(_has_place), archives.importers(pipeline)
     for task in pipeline.tasks:
         settings = bundled.get(task.path)
         is_training = bool(settings or checkpoint_dir(task))
@@ -76,7 +76,7 @@ def tasks(
         if (
             task.path in known
             or any("/" in text or "{{$" in text for text in _texts(task, given, settings or {}))
-            or _takes_an_import(task)
+            or _takes_an_import(task, importers)
             or _has_a_secret(task)
             or any(has_place(r.archive) for r in routes if r.archive and task.path in r.tasks)
         ):
@@ -124,8 +124,7 @@ def _texts(task: Task, parameters: Json, settings: Json) -> Iterator[str]:
             yield "/" if name in task.bound and not found else json.dumps(found)
 
 
-def _takes_an_import(task: Task) -> bool:
-    importers = archives.importers(task.pipeline)
+def _takes_an_import(task: Task, importers: list[Task]) -> bool:
     # A sub-pipeline may hand on what it imports.
     around = (each for importer in importers for each in (*importer.ancestors, importer))
     beside = {each.name for each in around if each.parent is task.parent}
