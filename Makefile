@@ -18,12 +18,12 @@ test: .venv/dev-installed servers
 	$(PYTEST) -m "not repeat"
 
 test-all: .venv/dev-installed servers
-	$(PYTEST)
+	TRAINPOOL_TEST_PLAIN_PYTHON=1 $(PYTEST)
 
 # One at a time, since the ranks of each test share the GPUs.
 test-gpu: .venv/dev-installed
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		TRAINPOOL_TEST_GPU=1 $(BIN)/pytest -m gpu --durations=15; \
+		TRAINPOOL_TEST_GPU=1 TRAINPOOL_TEST_PLAIN_PYTHON=1 $(BIN)/pytest -m gpu --durations=15; \
 	else \
 		echo "Skipped: the torch in .venv sees no GPU. It needs a CUDA build and an NVIDIA driver."; \
 	fi

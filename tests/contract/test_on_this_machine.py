@@ -24,8 +24,8 @@ UNEVEN = {
 )
 def test_local(settings, nprocs, monkeypatch):
     if settings is UNEVEN:
-        # KFP then imports it in each rank, which must not pass for a training with it.
-        monkeypatch.setenv("TRAINPOOL_TEST_WITH_XGBOOST", "1")
+        # KFP then imports XGBoost in each rank, which must not pass for a training with it.
+        monkeypatch.setenv("TRAINPOOL_TEST_PLAIN_PYTHON", "1")
     config = {"distributed_training": contract.block(**settings)}
     result = trainpool.run(contract.PIPELINE, config, {"text": contract.TEXT})
     contract.check(result.outputs, nprocs)

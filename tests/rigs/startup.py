@@ -1,8 +1,9 @@
 """What each Python that a test starts does first. `make` installs it in .venv, with a .pth file.
 
-The tests spend most of their time on imports, and this takes out two kinds that check nothing.
+The tests spend most of their time on importing torch and on collecting its objects.
 """
 
+import atexit
 import gc
 import os
 import sys
@@ -19,6 +20,10 @@ class NoXgboostForPreviews:
                 raise ModuleNotFoundError(name=name)
 
 
-gc.set_threshold(100_000)
-if "TRAINPOOL_TEST_WITH_XGBOOST" not in os.environ:
+if "TRAINPOOL_TEST_PLAIN_PYTHON" not in os.environ:
+    gc.set_threshold(100_000)
+    # The last collection takes a third of a short rank's time.
+    atexit.register(gc.freeze)
+    # Python clears a module that is still held at exit, so the script's open files are flushed.
+    main = sys.modules["__main__"]
     sys.meta_path.insert(0, NoXgboostForPreviews)
