@@ -219,9 +219,11 @@ def test_an_image_with_no_compiler_still_trains(monkeypatch, capsys):
     torch.compiler.reset()
     utils.clear_caches()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("cache"))
-    monkeypatch.setattr(config.cpp, "cxx", (None, "no-such-compiler"))
-    assert loss_of(trained(save("llama"), compile="on", **STEPS))
-    assert "warning: the model is not compiled" in capsys.readouterr().out
+    # monkeypatch would undo this by deleting the setting, for all later tests.
+    with config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        assert loss_of(trained(save("llama"), compile="on", **STEPS))
+    said = capsys.readouterr().out
+    assert "warning: the model is not compiled" in said and "no-such-compiler" in said
 
 
 @pytest.mark.repeat

@@ -53,5 +53,6 @@ def _failure(device: Any) -> str:
         with torch._dynamo.config.patch(suppress_errors=False):
             torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # Each missing tool has an error of its own.
-        return str(error).strip().partition("\n")[0][:200] + " Does the image have gcc and g++?"
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        return f"{cause[:200].rstrip('.')}. Does the image have gcc and g++?"
     return ""
