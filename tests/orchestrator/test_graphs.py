@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
+import kfp
 import pytest
 from kfp import dsl
 
@@ -299,7 +300,12 @@ def test_one_of_gives_the_model_of_the_branch_that_ran():
             third = save(a=3)
         return load(model=dsl.OneOf(first.output, second.output, third.output)).output
 
-    assert trainpool.run(choose, {}).outputs == {"Output": "20"}
+    if kfp.__version__.startswith("2.17."):
+        # It does not escape the text, so a platform could not read the condition either.
+        with pytest.raises(trainpool.InputError, match="Compile it with a newer KFP"):
+            trainpool.run(choose, {})
+    else:
+        assert trainpool.run(choose, {}).outputs == {"Output": "20"}
 
 
 def test_a_task_that_ignores_a_failure_and_those_after_it_run():

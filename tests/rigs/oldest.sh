@@ -5,7 +5,8 @@ set -eu
 [ -d build/oldest ] || micromamba create --yes --quiet --prefix "$PWD/build/oldest" \
     --channel conda-forge python=3.10 pip "pytorch-cpu=2.4"
 build/oldest/bin/pip install --quiet "kfp==2.17.*" "kfp-kubernetes==2.17.*" -e ".[torch,vertex]" \
-    hypothesis jsonschema psutil pytest pytest-timeout pytest-xdist
+    beautifulsoup4 gcp-storage-emulator google-cloud-pipeline-components hypothesis jsonschema psutil \
+    pytest pytest-timeout pytest-xdist
 build/oldest/bin/pytest -q --tb=short -n 2 -m "not slow" tests/cli tests/config tests/ir tests/planning \
     tests/compiler tests/orchestrator tests/runs tests/targets
 build/oldest/bin/pytest -q --tb=short -n 2 tests/contract tests/components/test_digits.py -k "2x2 or two_by_two"
