@@ -46,7 +46,7 @@ class Export:
                     f"export_uri: {uri} would vanish with this container. Use s3://, gs://, or a "
                     "folder on a mounted volume."
                 )
-            if files_in(self._system, self._path) == [self._path]:
+            if self._system.get_file_info(self._path).is_file:
                 raise BadInput(f"export_uri: {uri} is a file, and is left alone. Name a folder.")
             self._own = f"{self._path}/{_CLAIM}{owner}"
             self._claim()
