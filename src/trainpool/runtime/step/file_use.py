@@ -207,9 +207,12 @@ class _Watcher:
 
         if not (self._log and connection.type == SOCK_STREAM and isinstance(address, tuple)):
             return
-        calls, place = callers()[0], f"{address[0]}:{address[1]}"
+        place = f"{address[0]}:{address[1]}"
+        if (place, SERVICE) in self._seen:
+            return
+        calls = callers()[0]
         harmless = _NO_DATASET if any(call.startswith("datasets.") for call in calls) else _NO_DATA
-        if (place, SERVICE) not in self._seen and not any(c.startswith(harmless) for c in calls):
+        if not any(call.startswith(harmless) for call in calls):
             self._seen.add((place, SERVICE))
             self.on(lambda _: self._note(place, SERVICE), os.sep)
 
