@@ -12,7 +12,6 @@ from kfp.pipeline_spec.pipeline_spec_pb2 import PipelineSpec
 import trainpool
 from tests.packaging.test_source_key import running
 from tests.packaging.test_source_key import train as run_code
-from tests.rigs.previews import without_previews
 from tests.rigs.processes import BIN, ROOT
 from tests.rigs.project import noise, write_files
 from tests.samples.pipelines import IMAGE, config, nested, report, simple, train, with_task
@@ -309,7 +308,7 @@ def test_a_project_of_400_kib_is_held_once_and_needs_no_store(capsys):
 
 def test_a_component_that_is_not_selected_gives_up_its_archives_only_for_want_of_room(capsys):
     write_files("source", {"a.py": "print(len(open('big', 'rb').read()))", "big": noise(30_000)})
-    script = without_previews(script_component("a.py", source="source", name="script"))
+    script = script_component("a.py", source="source", name="script")
 
     def repeated(count):
         @dsl.pipeline

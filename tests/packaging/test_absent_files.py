@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import trainpool
-from tests.rigs.previews import without_previews
 from tests.rigs.processes import Started
 from tests.rigs.project import write_files
 from tests.samples.pipelines import config
@@ -137,7 +136,7 @@ pathlib.Path(sys.argv[1], "model").write_text(size)
 def test_a_compiled_file_knows_what_it_lacks_and_each_remedy_works(settings):
     def trained(**options):
         component = script_component("a.py", "source", args=["{model}"], **options)
-        trainpool.compile(without_previews(component), settings, "p.yaml")
+        trainpool.compile(component, settings, "p.yaml")
         return Path(
             trainpool.run("p.yaml").tasks["train"].outputs["model"].uri, "model"
         ).read_text()
@@ -151,7 +150,7 @@ def test_a_compiled_file_knows_what_it_lacks_and_each_remedy_works(settings):
 
 def test_a_script_that_travels_alone_stops_too():
     Path("source/a.py").write_text(FIT)
-    component = without_previews(script_component("source/a.py", args=["{model}"]))
+    component = script_component("source/a.py", args=["{model}"])
     with pytest.raises(trainpool.RunFailed, match="looks for meta.pkl.*as `source`"):
         trainpool.run(component, config(launcher="direct"))
 
